@@ -1,0 +1,36 @@
+"""The vocabulary that every other folder shares. It imports numpy and nothing of the compiler."""
+
+from .dtypes import DType
+from .errors import (
+    BackendError,
+    Error,
+    InvalidInput,
+    InvalidModel,
+    NoDevice,
+    UndefinedResult,
+    Unsupported,
+)
+from .network import LoadOptions, Network, Survey
+from .nodes import Graph, Node, Shape, TensorType, Variable
+from .signature import Signature, TensorSpec
+
+__all__ = [
+    "BackendError",
+    "DType",
+    "Error",
+    "Graph",
+    "InvalidInput",
+    "InvalidModel",
+    "LoadOptions",
+    "Network",
+    "NoDevice",
+    "Node",
+    "Shape",
+    "Signature",
+    "Survey",
+    "TensorSpec",
+    "TensorType",
+    "UndefinedResult",
+    "Unsupported",
+    "Variable",
+]

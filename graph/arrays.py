@@ -1,0 +1,105 @@
+"""Fitting a user's arrays to a signature, without ever changing a value silently."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .dtypes import DType
+from .errors import InvalidInput
+from .nodes import Shape
+from .signature import TensorSpec
+
+
+def fit_inputs(specs: Sequence[TensorSpec], arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Every input in the order, shape and type of its spec."""
+    if not isinstance(arrays, Mapping):
+        raise InvalidInput(f"inputs are a mapping from name to array; the names are {_names(specs)}")
+    known = {spec.name for spec in specs}
+    for name in arrays:
+        if name not in known:
+            raise InvalidInput(f"the model has no input {name!r}; its inputs are {_names(specs)}")
+    fitted = {}
+    for spec in specs:
+        if spec.name in arrays:
+            fitted[spec.name] = fit_array(spec, arrays[spec.name])
+        elif spec.optional:
+            fitted[spec.name] = np.zeros(spec.shape, spec.dtype)
+        else:
+            raise InvalidInput(f"input {spec.name!r} ({spec.type}) is missing")
+    return fitted
+
+
+def fit_array(spec: TensorSpec, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InvalidInput(f"input {spec.name!r} is not an array: {error}") from None
+    if array.shape != spec.shape:
+        if without_unit_axes(array.shape) != without_unit_axes(spec.shape):
+            raise InvalidInput(
+                f"input {spec.name!r} has shape {list(array.shape)}, but the model takes {list(spec.shape)}"
+            )
+        array = array.reshape(spec.shape)
+    if array.dtype != spec.dtype:
+        array = _converted(spec, array)
+    check_values(spec, array)
+    return array
+
+
+def has_narrower_range(spec: TensorSpec) -> bool:
+    """Whether an array of the right numpy type can still hold a value that the input cannot take."""
+    return spec.index_limit is not None or spec.element in (DType.INT4, DType.INT48)
+
+
+def check_values(spec: TensorSpec, array: np.ndarray) -> None:
+    if not has_narrower_range(spec) or not array.size:
+        return
+    low, high = spec.element.range if spec.index_limit is None else (0, spec.index_limit - 1)
+    fitting = array.clip(low, high)
+    if spec.element.is_float:
+        fitting = np.floor(fitting)
+    if (fitting != array).any():
+        wanted = spec.element if spec.index_limit is None else "an index"
+        raise InvalidInput(
+            f"input {spec.name!r} holds {array[fitting != array].flat[0]}, "
+            f"which is not {wanted} (a whole number, {low} to {high})"
+        )
+
+
+def without_unit_axes(shape: Iterable[int]) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def reinterpret_raw_bits(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """`.npy` has no name for bf16 and fp8, and stores them as untyped bytes."""
+    is_raw = array.dtype.type is np.void and array.dtype.names is None
+    return array.view(dtype) if is_raw and array.dtype.itemsize == dtype.itemsize else array
+
+
+def _converted(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+    if spec.element in (DType.BF16, DType.FP8E4M3, DType.FP8E5M2):
+        array = reinterpret_raw_bits(array, spec.dtype)
+    if array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float32):
+        raise InvalidInput(f"input {spec.name!r} holds {array.dtype} values, not {spec.element}")
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        wide = array.astype(np.float64)
+        converted = (wide if spec.element.is_float else array).astype(spec.dtype)
+        back = converted.astype(np.float64)
+    if spec.element.is_float and spec.index_limit is None and array.dtype == np.float64:
+        # float64 is what Python and numpy make unasked, so it is rounded. It may not overflow.
+        changed = np.isfinite(wide) & ~np.isfinite(back)
+    else:
+        changed = (back != wide) & ~(np.isnan(back) & np.isnan(wide))
+    if changed.any():
+        raise InvalidInput(
+            f"input {spec.name!r} holds {array[changed].flat[0]} ({array.dtype}), "
+            f"which does not fit its type, {spec.element}"
+        )
+    return converted
+
+
+def _names(specs: Sequence[TensorSpec]) -> str:
+    return ", ".join(repr(spec.name) for spec in specs) or "none"

@@ -1,0 +1,84 @@
+"""What a model takes and gives. A signature is stored in every artifact: add fields, never change them."""
+
+import json
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from .dtypes import DType
+from .nodes import Shape, TensorType
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output. `name`, `shape` and `dtype` are public."""
+
+    name: str
+    shape: Shape
+    element: DType
+    # An input that may be left out, and is then all zeros.
+    optional: bool = False
+    # The values are indices (token ids): whole numbers below this. Any other is refused.
+    index_limit: int | None = None
+    # Where random values are drawn from, ends included, if the type's usual range would be invalid.
+    sample_range: tuple[float, float] | None = None
+    # "rgb", "bgr" or "gray", for channels-first pixels of 0..255.
+    image: str | None = None
+    # A signed integer type whose bits the graph treats as unsigned.
+    unsigned_bits: bool = False
+    labels: tuple[str, ...] | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element.numpy
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.shape, self.element)
+
+    def __repr__(self) -> str:
+        return f"{self.name!r}: {self.type}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    # What a reader of the results must know: random weights, or facts of the format that are guessed.
+    notes: tuple[str, ...] = ()
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {
+                "inputs": [_encode(spec) for spec in self.inputs],
+                "outputs": [_encode(spec) for spec in self.outputs],
+                "notes": self.notes,
+            }
+        )
+
+    @staticmethod
+    def from_json(text: str) -> "Signature":
+        stored = json.loads(text)
+        return Signature(
+            tuple(map(_decode, stored["inputs"])),
+            tuple(map(_decode, stored["outputs"])),
+            tuple(stored["notes"]),
+        )
+
+
+def _encode(spec: TensorSpec) -> dict[str, Any]:
+    stored = {
+        field.name: getattr(spec, field.name)
+        for field in fields(spec)
+        if field.default is MISSING or getattr(spec, field.name) != field.default
+    }
+    return stored | {"shape": [int(size) for size in spec.shape], "element": spec.element.value}
+
+
+def _decode(stored: dict[str, Any]) -> TensorSpec:
+    values: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
+    }
+    values["element"] = DType(stored["element"])
+    return TensorSpec(**values)

@@ -1,0 +1,1 @@
+"""Graphs evaluated in plain numpy. Nothing here shares arithmetic with the compiler."""
