@@ -9,6 +9,9 @@ import numpy as np
 from .dtypes import DType
 from .nodes import Shape, TensorType
 
+# The version of what an artifact stores about itself. Every earlier one must keep opening.
+ARTIFACT_FORMAT = 1
+
 
 @dataclass(frozen=True)
 class TensorSpec:

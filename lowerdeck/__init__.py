@@ -1,0 +1,13 @@
+"""Compile TOSA graphs and Apple Espresso networks with IREE, run them, and cross-check the results.
+
+The names below are the public interface. Every subpackage, and every name with an underscore, is internal.
+"""
+
+from ._check import Report, check
+from ._compile import compile
+from ._model import Model, load
+from .graph import Error
+from .runtime.artifact import Artifact
+from .runtime.session import Session
+
+__all__ = ["Artifact", "Error", "Model", "Report", "Session", "check", "compile", "load"]

@@ -1,0 +1,1 @@
+"""`.vmfb` to results. Nothing here imports the compiler."""

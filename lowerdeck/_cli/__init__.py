@@ -1,0 +1,39 @@
+"""The command line."""
+
+import os
+import sys
+
+import typer
+
+from ..graph import Error
+from . import bench, check, compile, devices, inspect, run
+from .output import complain
+
+app = typer.Typer(
+    help="Compile TOSA graphs and Apple Espresso networks with IREE, run them, and cross-check the results.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("inspect")(inspect.inspect)
+app.command("import")(compile.import_)
+app.command("compile")(compile.compile_)
+app.command("run")(run.run)
+app.command("check")(check.check)
+app.command("bench")(bench.bench)
+app.command("devices")(devices.devices)
+
+
+def main() -> None:
+    try:
+        app(prog_name="lowerdeck")
+    except Error as error:
+        complain(error)
+        sys.exit(error.exit_status)
+    except MemoryError:
+        complain(Error("out of memory"))
+        sys.exit(4)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python must not try to flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,58 @@
+"""`lowerdeck bench`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from .._random_inputs import random_inputs
+from .._timing import Latency, measure
+from ..graph import InvalidInput
+from ..runtime.session import Session
+from . import options
+from .inputs import ArrayFiles
+from .output import note, print_json, print_table, say
+from .running import open_runner
+
+
+def bench(
+    path: options.ModelOrArtifact,
+    inputs: options.Inputs = None,
+    target: options.Target = None,
+    no_kernels: options.NoKernels = False,
+    threads: options.Threads = None,
+    seconds: Annotated[float, typer.Option("--seconds", min=0, help="How long to measure.")] = 2.0,
+    seed: options.Seed = 0,
+    input_shapes: options.InputShapes = None,
+    outputs: options.Outputs = None,
+    random_weights: options.RandomWeights = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure latency, from numpy to numpy and on the device alone."""
+    files = ArrayFiles(inputs)
+    load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
+    session = open_runner(path, load, target, not no_kernels, threads)
+    if not isinstance(session, Session):
+        raise InvalidInput("bench times compiled code, not the oracle")
+    arrays = files.arrays(session.inputs) if files else random_inputs(session.inputs, seed)
+    calls = {
+        "with_transfers": lambda: session.run(arrays),
+        "without_transfers": session._without_transfers(arrays),
+    }
+    latencies = measure(calls, seconds)
+    facts: dict[str, Any] = {"target": session.target, "threads": session._threads}
+    if as_json:
+        timed = {name: _as_data(latency) for name, latency in latencies.items()}
+        print_json(facts | timed | {"notes": session._signature.notes})
+        return
+    for line in session._signature.notes:
+        note(line)
+    say(f"{session.target}, threads: {session._threads}" if session._on_host else session.target)
+    rows = [
+        (name.replace("_", " "), f"{latency.median * 1e6:,.1f}", f"{latency.best * 1e6:,.1f}", latency.calls)
+        for name, latency in latencies.items()
+    ]
+    print_table(("", "median µs", "best µs", "calls"), rows)
+
+
+def _as_data(latency: Latency) -> dict[str, float]:
+    return {"median_us": latency.median * 1e6, "best_us": latency.best * 1e6, "calls": latency.calls}

@@ -1,0 +1,74 @@
+"""`lowerdeck import` and `lowerdeck compile`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .._compile import compile
+from .._model import read_model
+from ..graph.files import write_atomically
+from . import options
+from .inputs import ArrayFiles
+from .output import describe_specs, note, print_json, say
+
+
+def import_(
+    path: options.ModelPath,
+    destination: Annotated[
+        Path | None, typer.Option("-o", help="Where to write; else standard output.")
+    ] = None,
+    input_shapes: options.InputShapes = None,
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    random_weights: options.RandomWeights = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write the model as MLIR, exactly as it would be compiled."""
+    files = ArrayFiles(inputs)
+    options.refuse_overwriting(destination, [path, *files.paths])
+    model = read_model(path, options.load_options(input_shapes, outputs, random_weights, files.shapes))
+    text = model.to_mlir()
+    notes = model._network.signature.notes
+    if destination == Path("-"):
+        destination = None
+    if destination:
+        write_atomically(destination, text.encode())
+    if as_json:
+        print_json({"notes": notes} | ({"path": str(destination)} if destination else {"mlir": text}))
+        return
+    for line in notes:
+        note(line)
+    if not destination:
+        sys.stdout.write(text)
+
+
+def compile_(
+    path: options.ModelPath,
+    destination: Annotated[
+        Path | None, typer.Option("-o", help="Where to write; else MODEL's name, here.")
+    ] = None,
+    target: options.Target = None,
+    no_kernels: options.NoKernels = False,
+    input_shapes: options.InputShapes = None,
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    random_weights: options.RandomWeights = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile the model to a .vmfb, which stock iree-run-module also runs."""
+    files = ArrayFiles(inputs)
+    destination = destination or Path(f"{path.resolve().stem}.vmfb")
+    options.refuse_overwriting(destination, [path, *files.paths])
+    model = read_model(path, options.load_options(input_shapes, outputs, random_weights, files.shapes))
+    artifact = compile(model, target or "cpu", kernels=not no_kernels)
+    artifact.save(destination)
+    notes = artifact._signature.notes
+    if as_json:
+        signature = {"inputs": describe_specs(artifact.inputs), "outputs": describe_specs(artifact.outputs)}
+        print_json({"path": str(destination), "target": artifact.target, **signature, "notes": notes})
+        return
+    for line in notes:
+        note(line)
+    say(f"wrote {destination} for {artifact.target}")

@@ -1,0 +1,93 @@
+"""`lowerdeck inspect`."""
+
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from .._model import survey_model
+from ..graph import LoadOptions, Signature, Unsupported
+from ..graph.signature import ARTIFACT_FORMAT
+from ..runtime.artifact import is_artifact_file, read_artifact
+from . import options
+from .inputs import ArrayFiles
+from .output import describe_specs, print_json, print_table, say
+
+
+def inspect(
+    path: options.ModelOrArtifact,
+    input_shapes: options.InputShapes = None,
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    random_weights: options.RandomWeights = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show a model's format, signature, ops and size, and everything in it that is unsupported."""
+    load = options.load_options(input_shapes, outputs, random_weights, ArrayFiles(inputs).shapes)
+    facts = _artifact_facts(path) if is_artifact_file(path) else _model_facts(path, load)
+    if as_json:
+        print_json(facts)
+    else:
+        _print_facts(facts)
+    if facts.get("unsupported"):
+        raise typer.Exit(Unsupported.exit_status)
+
+
+def _signature_facts(signature: Signature | None) -> dict[str, Any]:
+    if signature is None:
+        return {"inputs": None, "outputs": None}
+    return {"inputs": describe_specs(signature.inputs), "outputs": describe_specs(signature.outputs)}
+
+
+def _model_facts(path: Path, load: LoadOptions) -> dict[str, Any]:
+    survey = survey_model(path, load)
+    notes = [*survey.notes, *(survey.signature.notes if survey.signature else ())]
+    return {
+        "format": survey.format,
+        "version": survey.version,
+        **_signature_facts(survey.signature),
+        "ops": dict(survey.ops),
+        "parameters": survey.parameters,
+        "multiply_adds": survey.multiply_adds,
+        "unsupported": list(survey.unsupported),
+        "notes": list(dict.fromkeys(notes)),
+    }
+
+
+def _artifact_facts(path: Path) -> dict[str, Any]:
+    artifact = read_artifact(path)
+    return {
+        "format": "vmfb",
+        "version": str(ARTIFACT_FORMAT),
+        "target": artifact.target,
+        **_signature_facts(artifact._signature),
+        **{key: value for key, value in artifact._build.items() if key != "targets"},
+        "notes": list(artifact._signature.notes),
+    }
+
+
+def _print_facts(facts: dict[str, Any]) -> None:
+    for key, value in facts.items():
+        if value is not None and not isinstance(value, list | dict):
+            say(f"{key.replace('_', '-')}: {f'{value:,}' if type(value) is int else value}")
+    rows = [
+        (
+            role,
+            spec["name"],
+            spec["dtype"],
+            spec["shape"],
+            "optional" * ("optional" in spec),
+            spec.get("image", ""),
+        )
+        for role in ("input", "output")
+        for spec in facts[f"{role}s"] or ()
+    ]
+    if rows:
+        say()
+        print_table(("", "name", "type", "shape", "", ""), rows)
+    if facts.get("ops"):
+        say()
+        print_table(("op", "count"), sorted(facts["ops"].items(), key=lambda item: (-item[1], item[0])))
+    for label, key in (("unsupported", "unsupported"), ("note", "notes")):
+        for line in facts.get(key, ()):
+            say(f"{label}: {line}")

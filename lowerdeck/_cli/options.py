@@ -1,0 +1,74 @@
+"""Options that several commands share."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..graph import InvalidInput, LoadOptions, Shape
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A TOSA graph or an Espresso network.")]
+ModelOrArtifact = Annotated[Path, typer.Argument(metavar="MODEL|VMFB", help="A model, or a compiled one.")]
+InputShapes = Annotated[
+    list[str] | None, typer.Option("--input-shape", metavar="NAME=1x100", help="The shape of an input.")
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option("--output", metavar="NAME", help="A tensor to return, in place of the outputs."),
+]
+RandomWeights = Annotated[
+    int | None,
+    typer.Option(
+        "--random-weights", metavar="SEED", min=0, help="Make up weights for a graph that has none."
+    ),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--inputs", metavar="[NAME=]FILE", help="Input arrays: .npz, .npy, JSON, PNG or JPEG."),
+]
+Target = Annotated[
+    str | None,
+    typer.Option("--target", metavar="TARGET", help="cpu (the default), vulkan, cuda, cuda:sm_80, ..."),
+]
+NoKernels = Annotated[
+    bool, typer.Option("--no-kernels", help="Take the portable path: no generated kernels.")
+]
+Threads = Annotated[
+    int | None, typer.Option("--threads", min=1, help="CPU threads; by default, as suits the graph.")
+]
+Seed = Annotated[int, typer.Option("--seed", min=0, help="The seed of random inputs.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def load_options(
+    input_shapes: list[str] | None,
+    outputs: list[str] | None,
+    random_weights: int | None,
+    shape_hints: Mapping[str, Shape] | None = None,
+) -> LoadOptions:
+    shapes = dict(map(_parse_shape, input_shapes or ()))
+    return LoadOptions(shapes, shape_hints or {}, tuple(outputs or ()), random_weights)
+
+
+def _parse_shape(option: str) -> tuple[str, Shape]:
+    name, _, sizes = option.rpartition("=")
+    if not name or not re.fullmatch(r"\[?[1-9]\d{0,17}([x,] ?[1-9]\d{0,17})*\]?", sizes):
+        raise InvalidInput(f"--input-shape takes NAME=1x100, with positive sizes, not {option!r}")
+    return name, tuple(map(int, re.findall(r"\d+", sizes)))
+
+
+def refuse_overwriting(output: Path | None, inputs: Iterable[Path]) -> None:
+    if output is None or not output.exists():
+        return
+    for source in inputs:
+        if source.exists() and (output.samefile(source) or _is_model_part(output, source)):
+            raise InvalidInput(f"{output} is an input of this command, and will not be overwritten")
+
+
+def _is_model_part(output: Path, source: Path) -> bool:
+    """A model is often several files: a folder of them, or a graph with its weights beside it."""
+    folder = source.resolve() if source.is_dir() else source.resolve().parent
+    parts = (".net", ".shape", ".weights", ".bin", ".tosa", ".tflite")
+    return output.resolve().is_relative_to(folder) and output.suffix in parts

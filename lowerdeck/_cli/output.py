@@ -1,0 +1,65 @@
+"""Printing. Names come from model files, so they are never read as markup or terminal codes."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..graph import Error, TensorSpec
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_STYLES = {"pass": "green", "mismatch": "bold red", "undefined": "yellow", "error": "bold red"}
+_UNWRAPPED_WIDTH = 10_000
+
+
+def printable(text: object) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def say(text: object = "") -> None:
+    print(printable(text))
+
+
+def note(text: object) -> None:
+    print(f"note: {printable(text)}", file=sys.stderr)
+
+
+def complain(error: Error) -> None:
+    print(f"lowerdeck: error: {printable(error)}", file=sys.stderr)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell), _STYLES.get(str(cell), "")) for cell in row))
+    Console(width=None if sys.stdout.isatty() else _UNWRAPPED_WIDTH).print(table)
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(_finite(data), indent=2))
+
+
+def _finite(data: Any) -> Any:
+    """JSON has no infinity or NaN."""
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_finite(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def describe_specs(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
+    return [
+        {"name": spec.name, "shape": list(spec.shape), "dtype": str(spec.element)}
+        | ({"optional": True} if spec.optional else {})
+        | ({"image": spec.image} if spec.image else {})
+        for spec in specs
+    ]

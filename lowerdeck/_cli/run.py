@@ -1,0 +1,68 @@
+"""`lowerdeck run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from .._check import ORACLE
+from .._random_inputs import random_inputs
+from .._tensor_files import write_arrays
+from ..runtime.session import Session
+from . import options
+from .inputs import ArrayFiles
+from .output import describe_specs, note, print_json, print_table
+from .running import open_runner, signature_of
+
+_VALUES_SHOWN = 8
+
+
+def run(
+    path: options.ModelOrArtifact,
+    inputs: options.Inputs = None,
+    destination: Annotated[Path | None, typer.Option("-o", help="Where to write the results.")] = None,
+    target: options.Target = None,
+    no_kernels: options.NoKernels = False,
+    threads: options.Threads = None,
+    seed: options.Seed = 0,
+    input_shapes: options.InputShapes = None,
+    outputs: options.Outputs = None,
+    random_weights: options.RandomWeights = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a model or a .vmfb. `--target numpy` runs the oracle."""
+    files = ArrayFiles(inputs)
+    options.refuse_overwriting(destination, [path, *files.paths])
+    load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
+    runner = open_runner(path, load, target, not no_kernels, threads)
+    notes = list(signature_of(runner).notes)
+    if runner.inputs and not files:
+        notes.append(f"no --inputs were given, so they are random (seed {seed})")
+    arrays = files.arrays(runner.inputs) if files else random_inputs(runner.inputs, seed)
+    results = runner.run(arrays) if isinstance(runner, Session) else runner.evaluate(arrays)
+    if destination:
+        write_arrays(destination, results)
+    if as_json:
+        described = describe_specs(runner.outputs)
+        if not destination:
+            described = [spec | {"values": _plain(results[spec["name"]]).tolist()} for spec in described]
+        ran_on = runner.target if isinstance(runner, Session) else ORACLE
+        written = str(destination) if destination else None
+        print_json({"target": ran_on, "outputs": described, "path": written, "notes": notes})
+        return
+    for line in notes:
+        note(line)
+    print_table(
+        ("output", "type", "values"), [(s.name, s.type, _preview(results[s.name])) for s in runner.outputs]
+    )
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.kind in "biu" else array.astype(np.float64)
+
+
+def _preview(array: np.ndarray) -> str:
+    shown = _plain(array.reshape(-1)[:_VALUES_SHOWN]).tolist()
+    text = " ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in shown)
+    return text + (" ..." if array.size > _VALUES_SHOWN else "")

@@ -1,0 +1,36 @@
+"""What `run` and `bench` share: one way to call a model, an artifact or the oracle."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from .._check import ORACLE
+from .._compile import compile
+from .._model import Model, read_model
+from ..graph import InvalidInput, LoadOptions, Signature
+from ..runtime.artifact import is_artifact_file, read_artifact
+from ..runtime.devices import device_for, resolve_target
+from ..runtime.session import Session
+
+
+def open_runner(
+    path: Path, load: LoadOptions, target: str | None, kernels: bool, threads: int | None
+) -> Session | Model:
+    if is_artifact_file(path):
+        if not kernels or replace(load, shape_hints={}) != LoadOptions():
+            raise InvalidInput(
+                f"{path} is already compiled: its shapes, outputs, weights and kernels are fixed"
+            )
+        artifact = read_artifact(path)
+        if target not in (None, artifact.target, artifact.target.partition(":")[0]):
+            raise InvalidInput(f"{path} is compiled for {artifact.target}, not {target}")
+        return Session(artifact, threads)
+    if target == ORACLE:
+        return read_model(path, load)
+    target = resolve_target(target or "cpu")
+    model = read_model(path, load)
+    device_for(target)
+    return Session(compile(model, target, kernels=kernels), threads)
+
+
+def signature_of(runner: Session | Model) -> Signature:
+    return runner._signature if isinstance(runner, Session) else runner._network.signature

@@ -1,0 +1,135 @@
+"""Loading a model, whatever its format. Front ends are imported on first use: running needs none of them."""
+
+import importlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from .graph import InvalidInput, InvalidModel, LoadOptions, Network, Survey, TensorSpec, Unsupported
+from .graph.arrays import fit_inputs
+from .graph.errors import blaming
+from .runtime.artifact import is_artifact_file
+
+# In the order they are asked: TOSA claims damaged files generously, to say what is wrong with them.
+_DIALECTS = ("espresso", "tosa")
+
+
+class Model:
+    """A validated graph, as `load` gives it."""
+
+    def __init__(self, network: Network, path: Path, options: LoadOptions | None = None) -> None:
+        self._network = network
+        self._path = path
+        self._options = options or LoadOptions()
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._network.signature.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._network.signature.outputs
+
+    def to_mlir(self) -> str:
+        """The module that `compile` starts from. Each op's location is its name in the source file."""
+        return self._emit().operation.get_asm(enable_debug_info=True, use_local_scope=True) + "\n"
+
+    def evaluate(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The oracle's results. Variables start from their initial values in every call."""
+        graph = self._network.graph
+        fitted = fit_inputs(self.inputs, inputs)
+        stored = {
+            name: fitted[spec.name].view(spec.element.signless.numpy)
+            for name, spec in zip(graph.inputs, self.inputs)
+        }
+        with blaming(self._path):
+            results = _part("oracle", self._network.dialect).evaluate(graph, stored)
+        return {
+            spec.name: np.array(results[name]).view(spec.dtype)
+            for name, spec in zip(graph.outputs, self.outputs)
+        }
+
+    def _emit(self) -> Any:
+        with blaming(self._path), needing_compiler():
+            return _part("importers", self._network.dialect, "emit").emit(self._network)
+
+    def _with_outputs(self, names: Sequence[str]) -> "Model":
+        return read_model(self._path, replace(self._options, outputs=tuple(names)))
+
+    def __repr__(self) -> str:
+        return f"<Model {self._path}: {list(self.inputs)} -> {list(self.outputs)}>"
+
+
+def load(
+    path: str | os.PathLike[str],
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    *,
+    random_weights: int | None = None,
+) -> Model:
+    """Read a model, told by its content.
+
+    `outputs` names tensors to return in place of the model's own. `random_weights` is a seed, for an
+    Espresso graph that has no weights file.
+    """
+    shapes = {name: _checked_shape(name, shape) for name, shape in (input_shapes or {}).items()}
+    names = (outputs,) if isinstance(outputs, str) else tuple(outputs or ())
+    return read_model(Path(path), LoadOptions(shapes, outputs=names, random_weights=random_weights))
+
+
+def read_model(path: Path, options: LoadOptions) -> Model:
+    with _reading(path) as importer:
+        return Model(importer.load(path, options), path, options)
+
+
+def survey_model(path: Path, options: LoadOptions) -> Survey:
+    with _reading(path) as importer:
+        return importer.survey(path, options)
+
+
+@contextmanager
+def needing_compiler() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("iree.compiler"):
+            raise
+        raise Unsupported("this needs IREE's compiler: pip install 'iree-base-compiler==3.14.*'") from None
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[ModuleType]:
+    with blaming(path), needing_compiler():
+        try:
+            yield _importer_for(path)
+        except OSError as error:
+            other = f" {error.filename}" if error.filename not in (None, str(path)) else " it"
+            raise InvalidInput(f"cannot read{other}: {error.strerror}") from None
+
+
+def _importer_for(path: Path) -> ModuleType:
+    path.stat()
+    if is_artifact_file(path):
+        raise InvalidInput("this is a compiled .vmfb, and the model that it was compiled from is needed here")
+    for dialect in _DIALECTS:
+        importer = _part("importers", dialect)
+        if importer.recognises(path):
+            return importer
+    raise InvalidModel("not a TOSA graph (JSON, flatbuffer, MLIR or TFLite) nor an Espresso network")
+
+
+def _part(*names: str) -> ModuleType:
+    return importlib.import_module(".".join([__package__, *names]))
+
+
+def _checked_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
+    sizes = np.asarray(shape)
+    if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 1)):
+        raise InvalidInput(f"the shape of {name!r} must be a sequence of positive integers, not {shape!r}")
+    return tuple(sizes.tolist())

@@ -1,0 +1,23 @@
+"""Seeded inputs that a model can take."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .graph import InvalidInput, TensorSpec
+
+
+def random_inputs(specs: Sequence[TensorSpec], seed: int = 0) -> dict[str, np.ndarray]:
+    if seed < 0:
+        raise InvalidInput(f"a seed cannot be negative, as {seed} is")
+    generator = np.random.default_rng(seed)
+    return {spec.name: np.asarray(_draw(spec, generator)).astype(spec.dtype) for spec in specs}
+
+
+def _draw(spec: TensorSpec, generator: np.random.Generator) -> np.ndarray:
+    if spec.index_limit is not None:
+        return generator.integers(0, spec.index_limit, spec.shape)
+    if spec.element.is_float and not spec.image:
+        return generator.uniform(*(spec.sample_range or (-1.0, 1.0)), spec.shape)
+    low, high = spec.sample_range or ((0, 255) if spec.image else spec.element.range)
+    return generator.integers(int(low), int(high), spec.shape, endpoint=True)

@@ -1,0 +1,36 @@
+"""Timing calls on a noisy machine."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+_ROUNDS = 10
+
+
+@dataclass(frozen=True)
+class Latency:
+    """In seconds."""
+
+    median: float
+    best: float
+    calls: int
+
+
+def measure(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, Latency]:
+    """The calls take turns in short rounds, so that a slow spell of the machine falls on all of them."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            # Untimed, since the others have had the caches.
+            call()
+            now = time.perf_counter()
+            end = now + seconds / _ROUNDS / len(calls)
+            while now <= end:
+                start = time.perf_counter()
+                call()
+                now = time.perf_counter()
+                samples[name].append(now - start)
+    return {
+        name: Latency(statistics.median(times), min(times), len(times)) for name, times in samples.items()
+    }

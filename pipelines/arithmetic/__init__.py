@@ -1,0 +1,1 @@
+"""What each TOSA operator does to one element, written once for scalars and for vectors."""

@@ -1,0 +1,74 @@
+"""The functions whose stock expansion misses TOSA's error bounds on some target. All work in f32."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from ..ir.numbers import Num
+
+_ERF_SPLIT, _ERF_ONE = 1.0, 4.0
+
+
+def polynomial(x: Num, coefficients: Sequence[float]) -> Num:
+    """Lowest power first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def sigmoid(x: Num) -> Num:
+    return 1.0 / ((-x).apply("math.exp") + 1.0)
+
+
+def sine(x: Num) -> Num:
+    return _sine_of_turns(x, 0.0)
+
+
+def cosine(x: Num) -> Num:
+    return _sine_of_turns(x, 0.5)
+
+
+def _sine_of_turns(x: Num, phase: float) -> Num:
+    """sin(x + phase*pi). The stock expansion leaves [-1, 1] for huge arguments."""
+    half_turns = (x.fma(1 / math.pi, phase + 0.5)).apply("math.floor")
+    rest, remaining_pi = x, math.pi
+    # Pieces of pi short enough that each product is exact even where fma is not fused.
+    for precision in (2.0**-6, 2.0**-17, 2.0**-28, 2.0**-52):
+        piece = round(remaining_pi / precision) * precision
+        rest = (half_turns - phase).fma(-piece, rest)
+        remaining_pi -= piece
+    rest = rest.clip(-math.pi / 2, math.pi / 2)
+    series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+    result = (rest * polynomial(rest * rest, series)).clip(-1.0, 1.0)
+    is_even = ((half_turns * 0.5).apply("math.floor") * 2.0).equals(half_turns)
+    is_finite = (x.bitcast("i32") & 0x7FFFFFFF) < 0x7F800000
+    return is_finite.select(is_even.select(result, -result), math.nan)
+
+
+@cache
+def _erf_series() -> tuple[list[float], list[float]]:
+    """erf(x)/x in x*x near zero; further out, erf itself around the middle of its interval."""
+    near = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(11)]
+    middle, reach = (_ERF_ONE + _ERF_SPLIT) / 2, (_ERF_ONE - _ERF_SPLIT) / 2
+    chebyshev = np.polynomial.chebyshev
+    far = chebyshev.chebinterpolate(np.vectorize(lambda t: math.erfc(middle + reach * t)), 16)
+    return near, chebyshev.cheb2poly(far).tolist()
+
+
+def erf(x: Num) -> Num:
+    near, far = _erf_series()
+    size = x.apply("math.absf")
+    reach = (_ERF_ONE - _ERF_SPLIT) / 2
+    centred = (size.at_most(_ERF_ONE) - (_ERF_SPLIT + reach)) * (1 / reach)
+    outer = (size >= _ERF_ONE).select(1.0, (1.0 - polynomial(centred, far)).at_most(1.0))
+    return (size >= _ERF_SPLIT).select((x < 0.0).select(-outer, outer), x * polynomial(x * x, near))
+
+
+def round_to_even(x: Num) -> Num:
+    below = x.apply("math.floor")
+    excess = x - below
+    is_odd = (below * 0.5).apply("math.floor") * 2.0 < below
+    return ((excess > 0.5) | (excess.equals(0.5) & is_odd)).select(below + 1.0, below)

@@ -1,0 +1,86 @@
+"""The order of the passes, and the way from an imported module to the bytes of a `.vmfb`."""
+
+import io
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from ..graph import BackendError
+from ..graph.signature import ARTIFACT_FORMAT
+from . import cache
+from .ir.ops import Op, operations
+from .iree_compiler import run_iree
+from .passes.choose_storage import choose_storage
+from .passes.fold_constants import fold_constants
+from .passes.lower_contractions import lower_contractions
+from .passes.lower_control_flow import lower_control_flow
+from .passes.lower_fourier import lower_fourier
+from .passes.lower_layout import lower_layout
+from .passes.lower_pointwise import lower_pointwise
+from .passes.lower_reductions import lower_reductions
+from .targets import Target
+from .windows import multiply_adds
+
+Pass = Callable[[ir.Module], None]
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    target: Target
+    kernels: bool = True
+    use_cache: bool = True
+
+
+def passes_for(options: CompileOptions) -> dict[str, Pass]:
+    return {
+        "describe-artifact": lambda module: describe_artifact(module, options),
+        "fold-constants": fold_constants,
+        "lower-contractions": lower_contractions,
+        "lower-reductions": lower_reductions,
+        "lower-fourier": lower_fourier,
+        "lower-pointwise": lower_pointwise,
+        "lower-layout": lower_layout,
+        "lower-control-flow": lower_control_flow,
+        "choose-storage": choose_storage,
+    }
+
+
+def describe_artifact(module: ir.Module, options: CompileOptions) -> None:
+    """Add to the signature in `main`'s reflection strings what the runtime must know to run it."""
+    work = sum(multiply_adds(Op(op)) for op in operations(module.operation) if op.name.startswith("tosa."))
+    build = {"targets": [options.target.name], "kernels": options.kernels, "multiply_adds": work}
+    main = ir.SymbolTable(module.operation)["main"]
+    strings = {entry.name: entry.attr for entry in main.attributes["iree.reflection"]}
+    strings["lowerdeck.format"] = ir.StringAttr.get(str(ARTIFACT_FORMAT))
+    strings["lowerdeck.build"] = ir.StringAttr.get(json.dumps(build))
+    main.attributes["iree.reflection"] = ir.DictAttr.get(strings)
+
+
+def compile_module(module: ir.Module, options: CompileOptions) -> bytes:
+    """The module is lowered in place."""
+    key = cache.cache_key(to_bytecode(module), [*options.target.flags, f"kernels={options.kernels}"])
+    artifact = cache.fetch(key) if options.use_cache else None
+    if artifact is None:
+        lower(module, options)
+        artifact = run_iree(to_bytecode(module), options.target.flags)
+        if options.use_cache:
+            cache.store(key, artifact)
+    return artifact
+
+
+def lower(module: ir.Module, options: CompileOptions) -> None:
+    with module.context, module.operation.location:
+        for name, run in passes_for(options).items():
+            try:
+                run(module)
+                module.operation.verify()
+            except ir.MLIRError as error:
+                raise BackendError(f"pass {name} made invalid IR: {str(error)[:2000]}") from None
+
+
+def to_bytecode(module: ir.Module) -> bytes:
+    buffer = io.BytesIO()
+    module.operation.write_bytecode(buffer)
+    return buffer.getvalue()

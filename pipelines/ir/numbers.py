@@ -1,0 +1,214 @@
+"""Arithmetic that reads as Python and builds `arith` ops, on scalars and vectors alike.
+
+Integers are signed unless a method says otherwise. Python numbers take the other operand's type,
+and a scalar beside a vector is broadcast.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from iree.compiler import ir
+
+_FLOAT_BITS = {"f8E4M3FN": 8, "f8E5M2": 8, "f16": 16, "bf16": 16, "f32": 32}
+_INTEGER_PREDICATES = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5}
+# Ordered comparisons, but for `ne`: a NaN differs from everything.
+_FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13, "unordered": 14}
+
+Operand: TypeAlias = "Num | int | float"
+Index: TypeAlias = "Num | int"
+
+
+def number_type(kind: str, lanes: int | None = None) -> ir.Type:
+    return ir.Type.parse(kind if lanes is None else f"vector<{lanes}x{kind}>")
+
+
+def bits_of(kind: str) -> int:
+    return _FLOAT_BITS.get(kind) or (64 if kind == "index" else int(kind[1:]))
+
+
+def i64_attribute(value: int) -> ir.Attribute:
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+
+
+def emit(name: str, operands: Sequence["Num"], kind: str, lanes: int | None, **attributes: Any) -> "Num":
+    values = [operand.value for operand in operands]
+    return Num(ir.Operation.create(name, [number_type(kind, lanes)], values, attributes).result, kind, lanes)
+
+
+def literal(value: float, kind: str, lanes: int | None = None) -> "Num":
+    element = number_type(kind)
+    if kind in _FLOAT_BITS:
+        attribute = ir.FloatAttr.get(element, float(value))
+    else:
+        half = 1 << (bits_of(kind) - 1)
+        attribute = ir.IntegerAttr.get(element, (int(value) + half) % (2 * half) - half)
+    if lanes is not None:
+        attribute = ir.DenseElementsAttr.get_splat(number_type(kind, lanes), attribute)
+    return emit("arith.constant", [], kind, lanes, value=attribute)
+
+
+def index(value: Index) -> "Num":
+    return value.to("index") if isinstance(value, Num) else literal(value, "index")
+
+
+def alike(*operands: Operand) -> list["Num"]:
+    numbers = [operand for operand in operands if isinstance(operand, Num)]
+    lanes = next((number.lanes for number in numbers if number.lanes), None)
+    kind = numbers[0].kind
+    return [op.broadcast(lanes) if isinstance(op, Num) else literal(op, kind, lanes) for op in operands]
+
+
+class Num:
+    __slots__ = ("kind", "lanes", "value")
+    # Keeps numpy scalars from wrapping a Num in an array.
+    __array_ufunc__ = None
+
+    def __init__(self, value: ir.Value, kind: str | None = None, lanes: int | None = None) -> None:
+        self.value = value
+        self.kind = kind or str(value.type)
+        self.lanes = lanes
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind in _FLOAT_BITS
+
+    def like(self, value: float) -> "Num":
+        return literal(value, self.kind, self.lanes)
+
+    def apply(self, name: str, *others: Operand) -> "Num":
+        operands = alike(self, *others)
+        return emit(name, operands, self.kind, operands[0].lanes)
+
+    def broadcast(self, lanes: int | None) -> "Num":
+        return self if lanes == self.lanes else emit("vector.broadcast", [self], self.kind, lanes)
+
+    def to(self, kind: str) -> "Num":
+        """Convert as C does."""
+        if kind == self.kind:
+            return self
+        widens = bits_of(kind) > bits_of(self.kind)
+        if "index" in (kind, self.kind):
+            name = "index_cast"
+        elif self.is_float:
+            name = ("extf" if widens else "truncf") if kind in _FLOAT_BITS else "fptosi"
+        elif kind in _FLOAT_BITS:
+            name = "sitofp"
+        else:
+            name = ("extui" if self.kind == "i1" else "extsi") if widens else "trunci"
+        return emit(f"arith.{name}", [self], kind, self.lanes)
+
+    def zero_extend(self, kind: str) -> "Num":
+        return emit("arith.extui", [self], kind, self.lanes)
+
+    def bitcast(self, kind: str) -> "Num":
+        if kind == self.kind:
+            return self
+        if bits_of(kind) == bits_of(self.kind):
+            return emit("arith.bitcast", [self], kind, self.lanes)
+        assert self.lanes is not None
+        return emit("vector.bitcast", [self], kind, self.lanes * bits_of(self.kind) // bits_of(kind))
+
+    def compare(self, predicate: str, other: Operand) -> "Num":
+        name, codes = ("cmpf", _FLOAT_PREDICATES) if self.is_float else ("cmpi", _INTEGER_PREDICATES)
+        operands = alike(self, other)
+        code = i64_attribute(codes[predicate])
+        return emit(f"arith.{name}", operands, "i1", operands[0].lanes, predicate=code)
+
+    def equals(self, other: Operand) -> "Num":
+        return self.compare("eq", other)
+
+    def is_nan(self) -> "Num":
+        return self.compare("unordered", self)
+
+    def select(self, when_true: Operand, when_false: Operand) -> "Num":
+        first, second = alike(when_true, when_false)
+        lanes = first.lanes or self.lanes
+        return emit(
+            "arith.select", [self, first.broadcast(lanes), second.broadcast(lanes)], first.kind, lanes
+        )
+
+    def at_least(self, low: Operand) -> "Num":
+        """A NaN in `self` stays."""
+        return (self < low).select(low, self) if self.is_float else self.apply("arith.maxsi", low)
+
+    def at_most(self, high: Operand) -> "Num":
+        return (self > high).select(high, self) if self.is_float else self.apply("arith.minsi", high)
+
+    def clip(self, low: Operand, high: Operand) -> "Num":
+        return self.at_least(low).at_most(high)
+
+    def fma(self, factor: Operand, addend: Operand) -> "Num":
+        return self.apply("math.fma", factor, addend)
+
+    def shift_right_unsigned(self, amount: Operand) -> "Num":
+        return self.apply("arith.shrui", amount)
+
+    def _arithmetic(self, name: str, other: Operand, neutral: int | None = None) -> "Num":
+        if not self.is_float and not isinstance(other, Num) and other == neutral:
+            return self
+        return self.apply(f"arith.{name}{'f' if self.is_float else 'i'}", other)
+
+    def __add__(self, other: Operand) -> "Num":
+        return self._arithmetic("add", other, 0)
+
+    def __sub__(self, other: Operand) -> "Num":
+        return self._arithmetic("sub", other, 0)
+
+    def __mul__(self, other: Operand) -> "Num":
+        return self._arithmetic("mul", other, 1)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: float) -> "Num":
+        return self.like(other) - self
+
+    def __neg__(self) -> "Num":
+        return self.apply("arith.negf") if self.is_float else 0 - self
+
+    def __truediv__(self, other: Operand) -> "Num":
+        return self.apply("arith.divf", other)
+
+    def __rtruediv__(self, other: float) -> "Num":
+        return self.like(other) / self
+
+    def __floordiv__(self, other: Index) -> "Num":
+        """Of values that are not negative."""
+        return self if other == 1 else self.apply("arith.divui", other)
+
+    def __mod__(self, other: Index) -> "Num":
+        """Of values that are not negative."""
+        return self.apply("arith.remui", other)
+
+    def __lshift__(self, amount: Operand) -> "Num":
+        return self._arithmetic("shl", amount, 0)
+
+    def __rshift__(self, amount: Operand) -> "Num":
+        return self._arithmetic("shrs", amount, 0)
+
+    def __and__(self, other: Operand) -> "Num":
+        return self.apply("arith.andi", other)
+
+    def __or__(self, other: Operand) -> "Num":
+        return self.apply("arith.ori", other)
+
+    def __xor__(self, other: Operand) -> "Num":
+        return self.apply("arith.xori", other)
+
+    def __invert__(self) -> "Num":
+        return self ^ -1
+
+    def __lt__(self, other: Operand) -> "Num":
+        return self.compare("lt", other)
+
+    def __le__(self, other: Operand) -> "Num":
+        return self.compare("le", other)
+
+    def __gt__(self, other: Operand) -> "Num":
+        return self.compare("gt", other)
+
+    def __ge__(self, other: Operand) -> "Num":
+        return self.compare("ge", other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Num has no value until the compiled code runs")

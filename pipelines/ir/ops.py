@@ -1,0 +1,140 @@
+"""Reading and replacing operations."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+
+from ...graph import DType, TensorType, Unsupported
+from .constants import constant_value
+
+
+def create(
+    name: str, operands: Sequence[ir.Value] = (), results: Sequence[ir.Type] = (), **attributes: ir.Attribute
+) -> ir.Operation:
+    return ir.Operation.create(name, list(results), list(operands), attributes)
+
+
+def dtype_of(element: ir.Type) -> DType:
+    dtype = DType.from_mlir(str(element))
+    if dtype is None:
+        raise Unsupported(f"element type {element} is not supported")
+    return dtype
+
+
+def type_of(value: ir.Value) -> TensorType:
+    shaped = ir.RankedTensorType(value.type)
+    return TensorType(tuple(shaped.shape), dtype_of(shaped.element_type))
+
+
+def mlir_type(tensor: TensorType) -> ir.Type:
+    return ir.RankedTensorType.get(list(tensor.shape), ir.Type.parse(tensor.dtype.mlir))
+
+
+class Op:
+    """An operation, with its attributes and constant operands as Python values."""
+
+    def __init__(self, operation: ir.Operation) -> None:
+        self.operation = operation.operation
+        self.name: str = self.operation.name
+        self.operands: list[ir.Value] = list(self.operation.operands)
+
+    @property
+    def result(self) -> ir.Value:
+        return self.operation.results[0]
+
+    @cached_property
+    def input(self) -> TensorType:
+        return type_of(self.operands[0])
+
+    @cached_property
+    def output(self) -> TensorType:
+        return type_of(self.result)
+
+    @property
+    def source_name(self) -> str:
+        location = self.operation.location
+        return location.name_str if isinstance(location, ir.NameLoc) else self.name
+
+    def __getitem__(self, attribute: str) -> Any:
+        return python_value(self.operation.attributes[attribute])
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self[attribute] if attribute in self.operation.attributes else default
+
+    @property
+    def ignores_nan(self) -> bool:
+        return self.get("nan_mode") == "IGNORE"
+
+    def constant(self, position: int) -> np.ndarray | None:
+        return constant_value(self.operands[position])
+
+    def scalar(self, position: int) -> Any:
+        """The one value of a constant operand such as a zero point; None if it comes at run time."""
+        values = self.constant(position)
+        return None if values is None else values.flat[0].item()
+
+    def sizes(self, position: int) -> tuple[int, ...]:
+        values = self.constant(position)
+        if values is None:
+            raise Unsupported(f"{self.name} {self.source_name!r}: a shape operand is not constant")
+        return tuple(values.tolist())
+
+    def replace(self, values: ir.Value | Sequence[ir.Value]) -> None:
+        for old, new in zip(self.operation.results, [values] if isinstance(values, ir.Value) else values):
+            old.replace_all_uses_with(new)
+        self.operation.erase()
+
+
+def python_value(attribute: ir.Attribute) -> Any:
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
+        return attribute.value
+    if isinstance(attribute, ir.FlatSymbolRefAttr):
+        return attribute.value
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr):
+        return tuple(attribute)
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(python_value, attribute))
+    if isinstance(attribute, ir.TypeAttr):
+        return dtype_of(attribute.value)
+    enum = re.search(r"(\w+)>+$", str(attribute))
+    return enum[1] if enum else attribute
+
+
+def producer(value: ir.Value) -> Op | None:
+    return Op(value.owner) if isinstance(value, ir.OpResult) else None
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    return [use.owner.operation for use in value.uses]
+
+
+def blocks(operation: ir.Operation) -> Iterator[ir.Block]:
+    """Every block inside, outermost first. Generated kernels are finished code, and are not entered."""
+    for region in operation.regions:
+        for block in region.blocks:
+            yield block
+            for inner in list(block.operations):
+                if len(inner.regions) and inner.operation.name != "stream.executable":
+                    yield from blocks(inner.operation)
+
+
+def operations(root: ir.Operation) -> list[ir.Operation]:
+    return [op.operation for block in blocks(root) for op in block.operations]
+
+
+# Gives the values that replace the op's results, or None to leave the op as it is.
+Rule = Callable[[Op], ir.Value | Sequence[ir.Value] | None]
+
+
+def rewrite(module: ir.Module, rules: Mapping[str, Rule]) -> None:
+    """Apply each op's rule once. New ops take the place and the location of the op they replace."""
+    for operation in [op for op in operations(module.operation) if op.name in rules]:
+        op = Op(operation)
+        with ir.InsertionPoint(operation), operation.location:
+            values = rules[op.name](op)
+        if values is not None:
+            op.replace(values)

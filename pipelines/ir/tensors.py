@@ -1,0 +1,159 @@
+"""Whole-tensor building blocks: `linalg.generic` in its three shapes, and the layout ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import linalg, tensor
+
+from ...graph import DType, Shape, TensorType
+from ..arithmetic.registers import narrow, widen
+from .constants import constant_value, tensor_constant, uniform_value
+from .numbers import Index, Num, index
+from .ops import create, mlir_type, type_of
+
+# A tensor, and one affine expression (or a constant position) for each of its axes.
+Indexed = tuple[ir.Value, Sequence[Any]]
+
+
+def axes(count: int) -> list[ir.AffineExpr]:
+    return [ir.AffineDimExpr.get(position) for position in range(count)]
+
+
+def loop_index(position: int) -> Num:
+    return Num(linalg.index(position))
+
+
+def empty(result: TensorType) -> ir.Value:
+    return create("tensor.empty", results=[mlir_type(result)]).result
+
+
+def filled(result: TensorType, value: Num) -> ir.Value:
+    return linalg.fill(narrow(value, result.dtype).value, outs=[empty(result)])
+
+
+def element(source: ir.Value, position: Sequence[Index]) -> Num:
+    dtype = type_of(source).dtype
+    return widen(Num(tensor.extract(source, [index(i).value for i in position])), dtype)
+
+
+def generic(inputs: Sequence[Indexed], output: Indexed, loops: int, body: Callable[..., Num]) -> ir.Value:
+    """Loops that the output is not indexed by are reductions, whose body gets the running value last."""
+    destination, output_axes = output
+    operands = [*inputs, output]
+    maps = [
+        ir.AffineMap.get(loops, 0, [ir.AffineConstantExpr.get(e) if isinstance(e, int) else e for e in exprs])
+        for _, exprs in operands
+    ]
+    kinds = ["parallel" if axis in output_axes else "reduction" for axis in axes(loops)]
+    iterators = ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds])
+    op = linalg.GenericOp(
+        [destination.type],
+        [value for value, _ in inputs],
+        [destination],
+        ir.ArrayAttr.get([ir.AffineMapAttr.get(affine_map) for affine_map in maps]),
+        iterators,
+    )
+    block = op.regions[0].blocks.append(*(value.type.element_type for value, _ in operands))
+    with ir.InsertionPoint(block):
+        arguments = [Num(argument) for argument in block.arguments]
+        linalg.yield_([body(*(arguments if "reduction" in kinds else arguments[:-1])).value])
+    return op.result
+
+
+def pointwise(result: TensorType, operands: Sequence[ir.Value], function: Callable[..., Num]) -> ir.Value:
+    """`function` of register values, with operands broadcast as in numpy."""
+    loops = axes(result.rank)
+    types = [type_of(operand) for operand in operands]
+    uniform = [uniform_value(constant_value(operand)) for operand in operands]
+    inputs: list[Indexed] = []
+    for operand, operand_type, value in zip(operands, types, uniform):
+        if value is None:
+            aligned = zip(loops[result.rank - operand_type.rank :], operand_type.shape)
+            kept = [(axis, size) for axis, size in aligned if size != 1]
+            if operand_type.shape == result.shape:
+                inputs.append((operand, loops))
+            else:
+                inputs.append((reshape(operand, tuple(size for _, size in kept)), [axis for axis, _ in kept]))
+
+    def body(*loaded: Num) -> Num:
+        remaining = iter(loaded)
+        values = [next(remaining) if value is None else value for value in uniform]
+        return narrow(function(*(widen(v, t.dtype) for v, t in zip(values, types))), result.dtype)
+
+    return generic(inputs, (empty(result), loops), result.rank, body)
+
+
+def tabulate(result: TensorType, function: Callable[..., Num]) -> ir.Value:
+    """`function` of each element's position."""
+    return pointwise(result, [], lambda: function(*map(loop_index, range(result.rank))))
+
+
+def convert(value: ir.Value, dtype: DType) -> ir.Value:
+    """The same values in a type that holds them all."""
+    source = type_of(value)
+    if source.dtype is dtype:
+        return value
+    known = constant_value(value)
+    if known is not None:
+        return tensor_constant(known.astype(np.float32 if dtype.is_float else np.int64), dtype)
+    return pointwise(TensorType(source.shape, dtype), [value], lambda x: x)
+
+
+def reshape(value: ir.Value, shape: Shape) -> ir.Value:
+    source = type_of(value)
+    if source.shape == shape:
+        return value
+    known = constant_value(value)
+    if known is not None:
+        return tensor_constant(known.reshape(shape), source.dtype)
+    flat = (source.size,) if shape and source.shape else ()
+    if source.rank > len(flat):
+        flat_type = mlir_type(TensorType(flat, source.dtype))
+        value = tensor.collapse_shape(flat_type, value, _one_group(source.rank, flat))
+    if len(shape) > len(flat):
+        result_type = mlir_type(TensorType(shape, source.dtype))
+        value = tensor.expand_shape(result_type, value, _one_group(len(shape), flat), [], list(shape))
+    return value
+
+
+def _one_group(rank: int, flat: Shape) -> ir.Attribute:
+    return ir.Attribute.parse(str([list(range(rank))] if flat else []))
+
+
+def transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
+    source = type_of(value)
+    known = constant_value(value)
+    if known is not None:
+        return tensor_constant(known.transpose(order), source.dtype)
+    result = TensorType(tuple(source.shape[axis] for axis in order), source.dtype)
+    loops = axes(source.rank)
+    read = [loops[list(order).index(axis)] for axis in range(source.rank)]
+    return generic([(value, read)], (empty(result), loops), source.rank, lambda x: x)
+
+
+def slice_of(value: ir.Value, start: Sequence[int], shape: Shape) -> ir.Value:
+    result = mlir_type(TensorType(shape, type_of(value).dtype))
+    return tensor.extract_slice(result, value, [], [], [], list(start), list(shape), [1] * len(shape))
+
+
+def insert(value: ir.Value, destination: ir.Value, start: Sequence[int]) -> ir.Value:
+    shape = type_of(value).shape
+    return tensor.insert_slice(value, destination, [], [], [], list(start), list(shape), [1] * len(shape))
+
+
+def pad(value: ir.Value, amounts: Sequence[tuple[int, int]], fill: float | ir.Value) -> ir.Value:
+    """`fill` is a number, or a tensor of one element."""
+    if not any(before or after for before, after in amounts):
+        return value
+    source = type_of(value)
+    shape = tuple(size + before + after for size, (before, after) in zip(source.shape, amounts))
+    result = TensorType(shape, source.dtype)
+    if isinstance(fill, ir.Value):
+        background = generic(
+            [(reshape(fill, ()), [])], (empty(result), axes(len(shape))), len(shape), lambda x: x
+        )
+    else:
+        background = filled(result, widen(fill, source.dtype))
+    return insert(value, background, [before for before, _ in amounts])

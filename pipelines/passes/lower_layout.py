@@ -1,0 +1,129 @@
+"""Operators that move elements. An index from the inputs is clamped, so no access leaves its tensor."""
+
+from collections.abc import Callable
+
+from iree.compiler import ir
+
+from ...graph import DType, TensorType
+from ..arithmetic.registers import register_kind
+from ..ir import tensors
+from ..ir.constants import tensor_constant
+from ..ir.numbers import Num, index
+from ..ir.ops import Op, create, rewrite, type_of
+from ..windows import resize_sampling
+
+
+def _copy_from(op: Op, position: Callable[..., list[Num]]) -> ir.Value:
+    """Each output element is the input's at `position` of its own, bit for bit."""
+    source, loops = op.operands[0], tensors.axes(op.output.rank)
+
+    def body() -> Num:
+        at = position(*map(tensors.loop_index, range(len(loops))))
+        indices = [index(i).value for i in at]
+        return Num(create("tensor.extract", [source, *indices], [source.type.element_type]).result)
+
+    return tensors.generic([], (tensors.empty(op.output), loops), len(loops), body)
+
+
+def _concat(op: Op) -> ir.Value:
+    result, start = tensors.empty(op.output), [0] * op.output.rank
+    for part in op.operands:
+        result = tensors.insert(part, result, start)
+        start[op["axis"]] += type_of(part).shape[op["axis"]]
+    return result
+
+
+def _pad(op: Op) -> ir.Value:
+    amounts, fill = op.sizes(1), op.scalar(2)
+    pairs = list(zip(amounts[::2], amounts[1::2]))
+    return tensors.pad(op.operands[0], pairs, op.operands[2] if fill is None else fill)
+
+
+def _reverse(op: Op) -> ir.Value:
+    axis = op["axis"]
+    last = op.input.shape[axis] - 1
+    return _copy_from(op, lambda *at: [last - i if n == axis else i for n, i in enumerate(at)])
+
+
+def _tile(op: Op) -> ir.Value:
+    """A broadcast along a new axis in front of each old one."""
+    shape = tuple(size for pair in zip(op.sizes(1), op.input.shape) for size in pair)
+    loops = tensors.axes(len(shape))
+    copies = (tensors.empty(TensorType(shape, op.output.dtype)), loops)
+    spread = tensors.generic([(op.operands[0], loops[1::2])], copies, len(loops), lambda x: x)
+    return tensors.reshape(spread, op.output.shape)
+
+
+def _gather(op: Op) -> ir.Value:
+    last = op.input.shape[1] - 1
+    return _copy_from(op, lambda n, w, c: [n, tensors.element(op.operands[1], [n, w]).clip(0, last), c])
+
+
+def _scatter(op: Op) -> ir.Value:
+    original, indices, updates = op.operands
+    batches, rows, channels = op.input.shape
+    count = type_of(indices).size
+    flat_rows = tensors.pointwise(
+        TensorType(type_of(indices).shape, DType.INT32),
+        [indices],
+        lambda row: tensors.loop_index(0).to("i32") * rows + row.clip(0, rows - 1).to("i32"),
+    )
+    operands = [
+        tensors.reshape(updates, (count, channels)),
+        tensors.reshape(flat_rows, (count,)),
+        tensors.reshape(original, (batches * rows, channels)),
+    ]
+    attributes = {"dimension_map": ir.DenseI64ArrayAttr.get([0]), "unique_indices": ir.BoolAttr.get(True)}
+    scatter = ir.Operation.create(
+        "iree_linalg_ext.scatter", [operands[2].type], operands, attributes, regions=1
+    )
+    block = scatter.regions[0].blocks.append(*[original.type.element_type] * 2)
+    with ir.InsertionPoint(block):
+        create("iree_linalg_ext.yield", [block.arguments[0]])
+    return tensors.reshape(scatter.result, op.output.shape)
+
+
+def _resize(op: Op) -> ir.Value:
+    rows, columns = resize_sampling(op)
+    if op["mode"] != "BILINEAR":
+        ys, xs = (tensor_constant(axis.nearest, DType.INT32) for axis in (rows, columns))
+        return _copy_from(op, lambda n, y, x, c: [n, tensors.element(ys, [y]), tensors.element(xs, [x]), c])
+    kind = register_kind(op.output.dtype)
+    tables = [
+        [tensor_constant(table, DType.INT32) for table in (axis.first, axis.second, axis.weight)]
+        for axis in (rows, columns)
+    ]
+
+    def neighbours(axis: int, at: Num) -> list[tuple[Num, Num]]:
+        first, second, weight = (tensors.element(table, [at]) for table in tables[axis])
+        unit = (rows, columns)[axis].unit
+        shares = [share.to(kind) for share in (unit - weight, weight)]
+        return list(zip((first, second), [share / unit for share in shares] if kind == "f32" else shares))
+
+    def sample(n: Num, y: Num, x: Num, c: Num) -> Num:
+        terms = [
+            tensors.element(op.operands[0], [n, row, column, c]).to(kind) * row_share * column_share
+            for row, row_share in neighbours(0, y)
+            for column, column_share in neighbours(1, x)
+        ]
+        return sum(terms[1:], terms[0])
+
+    return tensors.tabulate(op.output, sample)
+
+
+def lower_layout(module: ir.Module) -> None:
+    rewrite(
+        module,
+        {
+            "tosa.concat": _concat,
+            "tosa.gather": _gather,
+            "tosa.pad": _pad,
+            "tosa.reshape": lambda op: tensors.reshape(op.operands[0], op.output.shape),
+            "tosa.resize": _resize,
+            "tosa.reverse": _reverse,
+            "tosa.scatter": _scatter,
+            "tosa.slice": lambda op: tensors.slice_of(op.operands[0], op.sizes(1), op.output.shape),
+            "tosa.tile": _tile,
+            "tosa.transpose": lambda op: tensors.transpose(op.operands[0], op["perms"]),
+        },
+    )

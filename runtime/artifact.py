@@ -1,0 +1,74 @@
+"""A compiled model: an ordinary IREE module whose `main` describes itself in reflection strings."""
+
+import json
+import os
+from pathlib import Path
+
+import iree.runtime as iree
+
+from ..graph import InvalidInput, InvalidModel, Signature, TensorSpec, Unsupported
+from ..graph.errors import blaming
+from ..graph.files import write_atomically
+from ..graph.signature import ARTIFACT_FORMAT
+from .devices import vm_instance
+
+_MODULE_IDENTIFIER = b"IREE"
+
+
+def is_artifact_file(path: Path) -> bool:
+    """IREE's flatbuffer stands at the start of the file, or just behind the header of a zip archive."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(256)
+    except OSError:
+        return False
+    return head[8:12] == _MODULE_IDENTIFIER or (head.startswith(b"PK") and b"module.fb" in head)
+
+
+class Artifact:
+    """What `lowerdeck.compile` gives: `inputs`, `outputs`, `target` and `save`."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        try:
+            self._module = iree.VmModule.copy_buffer(vm_instance(), content)
+            main = self._module.lookup_function("main")
+            strings = main.reflection if main else {}
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise InvalidModel(f"not a whole .vmfb of this IREE release ({error})") from None
+        if "lowerdeck.format" not in strings:
+            raise Unsupported("this .vmfb was not made by lowerdeck: it carries no signature")
+        if strings["lowerdeck.format"] != str(ARTIFACT_FORMAT):
+            raise Unsupported(f"artifact format {strings['lowerdeck.format']} needs a newer lowerdeck")
+        try:
+            self._signature = Signature.from_json(strings["lowerdeck.signature"])
+            self._build = json.loads(strings["lowerdeck.build"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InvalidModel(f"the artifact's signature is damaged ({error})") from None
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._signature.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._signature.outputs
+
+    @property
+    def target(self) -> str:
+        """The target in full, such as `cpu:x86-64-v3`."""
+        return ",".join(self._build["targets"])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), self._content)
+
+
+def read_artifact(path: Path) -> Artifact:
+    with blaming(path):
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise InvalidInput(f"cannot read it: {error.strerror}") from None
+        if not is_artifact_file(path):
+            raise InvalidModel("not a .vmfb; compile a model first")
+        return Artifact(content)
