@@ -20,6 +20,7 @@ from .passes.lower_fourier import lower_fourier
 from .passes.lower_layout import lower_layout
 from .passes.lower_pointwise import lower_pointwise
 from .passes.lower_reductions import lower_reductions
+from .passes.spell_out_sign_extension import spell_out_sign_extension
 from .targets import Target
 from .windows import multiply_adds
 
@@ -34,7 +35,7 @@ class CompileOptions:
 
 
 def passes_for(options: CompileOptions) -> dict[str, Pass]:
-    return {
+    passes: dict[str, Pass] = {
         "describe-artifact": lambda module: describe_artifact(module, options),
         "fold-constants": fold_constants,
         "lower-contractions": lower_contractions,
@@ -45,6 +46,9 @@ def passes_for(options: CompileOptions) -> dict[str, Pass]:
         "lower-control-flow": lower_control_flow,
         "choose-storage": choose_storage,
     }
+    if options.target.kind == "vulkan":
+        passes["spell-out-sign-extension"] = spell_out_sign_extension
+    return passes
 
 
 def describe_artifact(module: ir.Module, options: CompileOptions) -> None:
