@@ -1,0 +1,69 @@
+"""Evaluates an Espresso graph layer by layer, in float64.
+
+Every layer sees its inputs as (seq, n, k, h, w), and takes its node's attributes as keywords.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...graph import Graph, Node
+from ...graph.errors import blaming
+from . import dense, movement, pointwise, windows
+
+LAYERS: dict[str, Callable[..., Any]] = {
+    "activation": pointwise.activation,
+    "batch_matmul": dense.batch_matmul,
+    "batchnorm": pointwise.batchnorm,
+    "concat": movement.concatenate,
+    "convolution": windows.convolution,
+    "copy": movement.unchanged,
+    "crop": movement.take_parts,
+    "crop_and_resize": windows.resize,
+    "deconvolution": windows.deconvolution,
+    "elementwise": pointwise.elementwise,
+    "expand_dims": movement.unchanged,
+    "flatten": movement.reshape,
+    "gather_nd": movement.gather,
+    "general_concat": movement.concatenate,
+    "general_padding": movement.pad,
+    "general_slice": movement.take_parts,
+    "inner_product": dense.inner_product,
+    "pool": windows.pool,
+    "preprocess": pointwise.preprocess,
+    "reduce": pointwise.reduce,
+    "reshape": movement.reshape,
+    "rnn_arch": dense.lstm,
+    "scatter_nd": movement.scatter,
+    "sequence_concat": movement.concatenate,
+    "slice": movement.take_parts,
+    "softmax": pointwise.softmax,
+    "softmax_nd": pointwise.softmax,
+    "split_nd": movement.take_parts,
+    "squeeze": movement.unchanged,
+    "transpose": movement.transpose,
+    "upsample": windows.resize,
+}
+
+
+def evaluate(graph: Graph, inputs: Mapping[str, np.ndarray], state: object = None) -> dict[str, np.ndarray]:
+    """The graph's outputs as f32. An Espresso network has no state."""
+    blobs = {**graph.constants, **inputs}
+    last_reader = {name: node for node in graph.nodes for name in node.inputs}
+    outputs = set(graph.outputs)
+    with np.errstate(all="ignore"):
+        for node in graph.nodes:
+            for name, result in zip(node.outputs, _run(node, blobs)):
+                blobs[name] = result.reshape(graph.types[name].shape)
+            for name in set(node.inputs) - outputs:
+                if last_reader[name] is node:
+                    del blobs[name]
+        return {name: np.array(blobs[name], np.float32, order="C") for name in graph.outputs}
+
+
+def _run(node: Node, blobs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    operands = [np.array(blobs[name], np.float64, copy=None, ndmin=5) for name in node.inputs]
+    with blaming(node):
+        results = LAYERS[node.op](*operands, **node.attributes)
+    return results if isinstance(results, list) else [results]
