@@ -1,9 +1,12 @@
 """`lowerdeck bench`."""
 
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
+from .._model import read_model
+from .._profile import Profile, profile_model
 from .._random_inputs import random_inputs
 from .._timing import Latency, measure
 from ..graph import InvalidInput
@@ -21,6 +24,9 @@ def bench(
     no_kernels: options.NoKernels = False,
     threads: options.Threads = None,
     seconds: Annotated[float, typer.Option("--seconds", min=0, help="How long to measure.")] = 2.0,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each source op of a model, on the CPU.")
+    ] = False,
     seed: options.Seed = 0,
     input_shapes: options.InputShapes = None,
     outputs: options.Outputs = None,
@@ -30,6 +36,15 @@ def bench(
     """Measure latency, from numpy to numpy and on the device alone."""
     files = ArrayFiles(inputs)
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
+    if profile:
+        if no_kernels or (target or "cpu").partition(":")[0] != "cpu":
+            raise InvalidInput(
+                "--profile times generated kernels, so it needs a cpu target and no --no-kernels"
+            )
+        model = read_model(path, load)
+        arrays = files.arrays(model.inputs) if files else random_inputs(model.inputs, seed)
+        _print_profile(profile_model(model, arrays, target or "cpu", threads or 1, seconds), as_json)
+        return
     session = open_runner(path, load, target, not no_kernels, threads)
     if not isinstance(session, Session):
         raise InvalidInput("bench times compiled code, not the oracle")
@@ -56,3 +71,25 @@ def bench(
 
 def _as_data(latency: Latency) -> dict[str, float]:
     return {"median_us": latency.median * 1e6, "best_us": latency.best * 1e6, "calls": latency.calls}
+
+
+def _print_profile(profile: Profile, as_json: bool) -> None:
+    if as_json:
+        print_json(asdict(profile))
+        return
+    rows = [
+        (
+            line.name,
+            line.op,
+            f"{line.microseconds:,.1f}",
+            f"{line.microseconds / profile.microseconds:.1%}",
+            f"{line.gmacs:.1f}" if line.gmacs else "",
+        )
+        for line in profile.lines
+    ]
+    print_table(
+        ("source op", "kernel", "µs", "share", "GMAC/s"),
+        [*rows, ("total", "", f"{profile.microseconds:,.1f}")],
+    )
+    if profile.portable_ops:
+        say(f"on the portable path: {', '.join(profile.portable_ops)}")

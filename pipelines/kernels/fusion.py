@@ -1,0 +1,226 @@
+"""Choosing which ops share a kernel.
+
+A kernel walks a grid of rows and channels. At most one op, the head, makes values there from its inputs in
+memory: a convolution, a pool. The rest work in registers: pointwise ops, reshapes, and reductions of a row.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from iree.compiler import ir
+
+from ...graph import DType
+from ..arithmetic.pointwise import RULES
+from ..ir.ops import Op, type_of, users
+from .access import Access, broadcast, strided, through_view
+
+REDUCTIONS = ("tosa.reduce_sum", "tosa.reduce_max", "tosa.reduce_min")
+VIEWS = ("tosa.transpose", "tosa.slice")
+KERNEL_DTYPES = frozenset(DType) - {DType.INT4, DType.BF16, DType.FP8E4M3, DType.FP8E5M2}
+# These bound a kernel's code and its bindings, and keep the search linear in the size of the graph.
+_MOST_OPS = 96
+_MOST_INPUTS = 12
+
+
+@dataclass
+class Group:
+    root: Op
+    # How many elements a full-sized value has. With row reductions, others have one for each row.
+    size: int
+    channels: int = 0
+    members: dict[ir.Value, Op] = field(default_factory=dict)
+    head: Op | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.size // self.channels
+
+    @property
+    def reductions(self) -> list[Op]:
+        """In running order."""
+        return [op for op in reversed(self.members.values()) if is_row_reduction(op)]
+
+    def reads(self, op: Op) -> Iterator[tuple[ir.Value, Access]]:
+        """The operands that a member needs element by element."""
+        if op.name in VIEWS:
+            yield op.operands[0], through_view(op)
+        elif op.name in RULES and op.name != "tosa.table":
+            for operand in op.operands:
+                yield operand, broadcast(type_of(operand).shape, op.output.shape)
+        else:
+            yield op.operands[0], broadcast(op.input.shape, op.input.shape)
+
+    def memory_reads(self) -> list[tuple[ir.Value, Access]]:
+        """The full-sized walks through memory, which the rows must not straddle."""
+        return [
+            (value, access)
+            for op in self.members.values()
+            for value, access in self.reads(op)
+            if value not in self.members and (op.output.size == self.size or is_row_reduction(op))
+        ]
+
+    def fits(self, channels: int) -> bool:
+        return all(access.inner_length % channels == 0 for _, access in self.memory_reads())
+
+
+def has_kernel_types(op: Op) -> bool:
+    tensors = [v for v in (*op.operands, *op.operation.results) if isinstance(v.type, ir.RankedTensorType)]
+    return all(type_of(value).dtype in KERNEL_DTYPES for value in tensors)
+
+
+def is_row_reduction(op: Op) -> bool:
+    if op.name not in (*REDUCTIONS, "tosa.argmax"):
+        return False
+    return math.prod(op.input.shape[op["axis"] + 1 :]) == 1 and op.input.shape[op["axis"]] > 1
+
+
+def _is_elementwise(op: Op) -> bool:
+    return op.name in RULES or op.name == "tosa.reshape"
+
+
+class Fuser:
+    """Forms groups among the ops of one block. `head_channels` is None for an op that cannot be a head."""
+
+    def __init__(
+        self, ops: list[Op], head_channels: Callable[[Op], int | None], own_loops: Mapping[str, object]
+    ):
+        self._free = {op.result: op for op in ops if len(op.operation.results) == 1}
+        self._order = {value: position for position, value in enumerate(self._free)}
+        self._head_channels, self._own_loops = head_channels, own_loops
+
+    def groups(self) -> Iterator[Group]:
+        """Last first. The caller replaces each group before the next is formed, and may leave ops dead."""
+        for value in reversed(self._order):
+            root = self._free.get(value)
+            group = self._group_at(root) if root and users(value) else None
+            if root and not users(value) and root.name in (*VIEWS, "tosa.pad", "tosa.reshape"):
+                root.operation.erase()
+            self._free.pop(value, None)
+            if group:
+                for op in [*group.members.values(), *filter(None, [group.head])]:
+                    self._free.pop(op.result, None)
+                yield group
+
+    def _group_at(self, root: Op) -> Group | None:
+        channels = self._head_channels(root)
+        if channels:
+            return Group(root, root.output.size, channels, head=root)
+        if not (_is_elementwise(root) or root.name in VIEWS or is_row_reduction(root)):
+            return None
+        if not has_kernel_types(root):
+            return None
+        group = self._row_group(root)
+        if group is None:
+            if is_row_reduction(root):
+                return None
+            group = self._grown(Group(root, root.output.size))
+        self._choose_head(group)
+        self._release_requantisation(group)
+        if not group.channels:
+            group.channels = math.gcd(*(access.inner_length for _, access in group.memory_reads()))
+        does_work = group.head or any(op.name != "tosa.reshape" for op in group.members.values())
+        return group if does_work else None
+
+    def _row_group(self, root: Op) -> Group | None:
+        reduction = self._nearest_row_reduction(root)
+        if reduction is None or root.output.size not in (reduction.input.size, reduction.output.size):
+            return None
+        group = self._grown(Group(root, reduction.input.size, reduction.input.shape[reduction["axis"]]))
+        return group if group.reductions and group.fits(group.channels) else None
+
+    def _nearest_row_reduction(self, root: Op) -> Op | None:
+        seen = [root]
+        for op in seen:
+            if is_row_reduction(op):
+                return op
+            if _is_elementwise(op) and len(seen) < _MOST_OPS:
+                producers = (self._free.get(operand) for operand in op.operands)
+                seen += [p for p in producers if p and p not in seen and p.name != "tosa.const"]
+        return None
+
+    def _grown(self, group: Group) -> Group:
+        """Producers are tried latest first, so that all of an op's users are settled before it is."""
+        waiting = [(-self._order[group.root.result], group.root)]
+        tried = {group.root.result}
+        inputs = 0
+        while waiting and len(group.members) < _MOST_OPS and inputs + len(waiting) <= _MOST_INPUTS:
+            _, op = heapq.heappop(waiting)
+            if op is not group.root and not self._can_join(group, op):
+                inputs += 1
+                continue
+            group.members[op.result] = op
+            for value, _ in () if op.name in VIEWS else group.reads(op):
+                if value not in tried and not _is_constant(value):
+                    tried.add(value)
+                    if value in self._free:
+                        heapq.heappush(waiting, (-self._order[value], self._free[value]))
+                    else:
+                        inputs += 1
+        return group
+
+    def _can_join(self, group: Group, op: Op) -> bool:
+        if not (_is_elementwise(op) or op.name in VIEWS or is_row_reduction(op)) or not has_kernel_types(op):
+            return False
+        if not _only_read_in_registers(group, op.result):
+            return False
+        if op.output.size == group.size and not is_row_reduction(op):
+            return True
+        if not group.channels or op.output.size != group.rows or op.name in VIEWS:
+            return False
+        if is_row_reduction(op) and op.input.size != group.size:
+            return False
+        along_rows = (strided((group.rows, group.channels), (1, 0)), strided((group.rows,), (1,)))
+        readers = (group.members[user.result] for user in users(op.result))
+        return all(a in along_rows for reader in readers for v, a in group.reads(reader) if v == op.result)
+
+    def _choose_head(self, group: Group) -> None:
+        for value, _ in group.memory_reads():
+            op = self._free.get(value)
+            if op is None or not _only_read_in_registers(group, value) or op.output.size != group.size:
+                continue
+            channels = self._head_channels(op)
+            if group.channels and (channels != group.channels or op.name in self._own_loops):
+                continue
+            if channels and group.fits(channels):
+                group.head, group.channels = op, channels
+                return
+
+    def _release_requantisation(self, group: Group) -> None:
+        """Another head's wide sums should shrink in its own kernel, before they go to memory."""
+        for value, _ in group.memory_reads():
+            source = self._free.get(value)
+            if source is None or source is group.head or not self._head_channels(source):
+                continue
+            chain: list[Op] = []
+            while len(readers := users(value)) == 1 and _only_read_in_registers(group, value):
+                op = group.members[readers[0].result]
+                if (
+                    op is group.root
+                    or op.name not in ("tosa.rescale", "tosa.clamp")
+                    or op.operands[0] != value
+                ):
+                    break
+                if op.output.dtype.bits > op.input.dtype.bits or not all(map(_is_constant, op.operands[1:])):
+                    break
+                chain.append(op)
+                value = op.result
+            for op in chain:
+                del group.members[op.result]
+
+
+def _is_constant(value: ir.Value) -> bool:
+    return isinstance(value, ir.OpResult) and value.owner.operation.name in ("tosa.const", "arith.constant")
+
+
+def _only_read_in_registers(group: Group, value: ir.Value) -> bool:
+    for user in users(value):
+        member = group.members.get(user.results[0]) if len(user.results) == 1 else None
+        if (
+            member is None
+            or member.name in VIEWS
+            or (member.name == "tosa.table" and member.operands[1] == value)
+        ):
+            return False
+    return True

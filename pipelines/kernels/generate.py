@@ -1,0 +1,90 @@
+"""The pass that puts kernels in the place of ops. What it leaves goes down the portable path."""
+
+from iree.compiler import ir
+
+from ..ir.ops import Op, blocks, operations, rewrite
+from ..passes.fold_constants import remove_dead_ops
+from ..windows import multiply_adds
+from .builder import Kernel, Library
+from .contraction import Contraction, describe
+from .dense import DenseKernel
+from .depthwise import DepthwiseKernel, depthwise_tiling
+from .fusion import Fuser, Group
+from .isa import Isa
+from .light_heads import light_head_channels
+from .lstm import replace_lstm
+from .profiling import return_timings
+from .rows import build_rows
+
+_CONTRACTIONS: dict[str, type[DenseKernel] | type[DepthwiseKernel]] = {
+    "tosa.conv2d": DenseKernel,
+    "tosa.conv3d": DenseKernel,
+    "tosa.depthwise_conv2d": DepthwiseKernel,
+    "tosa.matmul": DenseKernel,
+    "tosa.transpose_conv2d": DenseKernel,
+}
+
+
+def generate_kernels(module: ir.Module, isa: Isa, profile: bool = False) -> None:
+    main = ir.SymbolTable(module.operation)["main"].operation
+    library = Library(module, isa, main.regions[0].blocks[0] if profile else None)
+    _replace_layers(library)
+    # Inner blocks first: replacing an outer op never touches them, and what they use stays alive.
+    for block in reversed(list(blocks(main))):
+        _BlockRewriter(library).run(block)
+    remove_dead_ops(module)
+    if profile:
+        return_timings(main, library.timings)
+
+
+def _replace_layers(library: Library) -> None:
+    symbols = ir.SymbolTable(library.module.operation)
+
+    def replace_call(call: Op) -> list[ir.Value] | None:
+        layer = Op(symbols[call["callee"]])
+        return replace_lstm(library, call, layer) if layer.get("lowerdeck.layer") == "lstm" else None
+
+    rewrite(library.module, {"func.call": replace_call})
+    everything = [Op(op) for op in operations(library.module.operation) if op.name.startswith("func.")]
+    called = {op["callee"] for op in everything if op.name == "func.call"}
+    for function in [op for op in everything if op.get("lowerdeck.layer") and op["sym_name"] not in called]:
+        function.operation.erase()
+
+
+class _BlockRewriter:
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._described: dict[ir.Value, Contraction | None] = {}
+
+    def run(self, block: ir.Block) -> None:
+        ops = [Op(op) for op in block.operations if op.operation.name.startswith("tosa.")]
+        for group in Fuser(ops, self._head_channels, _CONTRACTIONS).groups():
+            named = group.head or group.root
+            with ir.InsertionPoint(group.root.operation), named.operation.location:
+                kernel = Kernel(self._library, named.name.removeprefix("tosa."))
+                self._build(kernel, group)
+                (result,) = kernel.dispatch(named.source_name, named.name, multiply_adds(named))
+            group.root.result.replace_all_uses_with(result)
+            for op in [*group.members.values(), *filter(None, [group.head])]:
+                op.operation.erase()
+
+    def _head_channels(self, op: Op) -> int | None:
+        if op.name not in _CONTRACTIONS:
+            return light_head_channels(op)
+        if op.result not in self._described:
+            found = describe(op)
+            if (
+                found
+                and op.name == "tosa.depthwise_conv2d"
+                and not depthwise_tiling(self._library.isa, found)
+            ):
+                found = None
+            self._described[op.result] = found
+        return op.output.shape[-1] if self._described[op.result] else None
+
+    def _build(self, kernel: Kernel, group: Group) -> None:
+        found = self._described.pop(group.head.result, None) if group.head else None
+        if found:
+            _CONTRACTIONS[found.op.name](kernel, group, found).build()
+        else:
+            build_rows(kernel, group)

@@ -1,0 +1,83 @@
+"""The instruction sets that kernels are written for. Each is a few parameters of the one builder."""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from ..ir.numbers import Num, emit
+
+
+@dataclass(frozen=True)
+class Dot:
+    """One step of a sum of products: each lane of the accumulator takes `group` neighbouring products."""
+
+    # What activations are staged as, and what weights are packed as.
+    operand: str
+    accumulator: str
+    group: int = 1
+    intrinsic: str | None = None
+    # The intrinsic adds to the accumulator itself.
+    fused: bool = True
+    # Byte products see the activation plus this: VNNI takes it unsigned.
+    byte_offset: int = 0
+
+    @property
+    def latency(self) -> int:
+        """Cycles until the accumulator can take another step."""
+        return 4 if self.fused else 1
+
+    def step(self, total: Num, left: Num, right: Num) -> Num:
+        if total.is_float:
+            return left.fma(right, total)
+        if self.intrinsic is None:
+            return total + left.to(total.kind) * right.to(total.kind)
+        if self.fused:
+            return call_intrinsic(self.intrinsic, [total, left, right], total.kind, total.lanes)
+        return total + call_intrinsic(self.intrinsic, [left, right], total.kind, total.lanes)
+
+
+FLOAT_DOT = Dot("f32", "f32")
+# For 16-bit by 16-bit products, two of which can overflow 32 bits.
+LONG_DOT = Dot("i16", "i64")
+
+
+@dataclass(frozen=True)
+class Isa:
+    # 32-bit lanes in a vector.
+    lanes: int
+    registers: int
+    word_dot: Dot
+    byte_dot: Dot | None = None
+    is_x86: bool = True
+
+    @property
+    def clock(self) -> str:
+        return "llvm.readcyclecounter" if self.is_x86 else "llvm.readsteadycounter"
+
+
+ISAS = {
+    "x86-64-v3": Isa(8, 16, Dot("i16", "i32", 2, "llvm.x86.avx2.pmadd.wd", fused=False)),
+    "x86-64-v4": Isa(16, 32, Dot("i16", "i32", 2, "llvm.x86.avx512.pmaddw.d.512", fused=False)),
+    "x86-64-v4-vnni": Isa(
+        16,
+        32,
+        Dot("i16", "i32", 2, "llvm.x86.avx512.vpdpwssd.512"),
+        Dot("i8", "i32", 4, "llvm.x86.avx512.vpdpbusd.512", byte_offset=128),
+    ),
+    "aarch64": Isa(4, 32, Dot("i16", "i32"), is_x86=False),
+    "aarch64-dotprod": Isa(
+        4, 32, Dot("i16", "i32"), Dot("i8", "i32", 4, "llvm.aarch64.neon.sdot"), is_x86=False
+    ),
+}
+
+
+def call_intrinsic(name: str, operands: list[Num], kind: str, lanes: int | None) -> Num:
+    return emit(
+        "llvm.call_intrinsic",
+        operands,
+        kind,
+        lanes,
+        intrin=ir.StringAttr.get(name),
+        op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),
+        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
+    )
