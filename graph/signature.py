@@ -31,6 +31,8 @@ class TensorSpec:
     # A signed integer type whose bits the graph treats as unsigned.
     unsigned_bits: bool = False
     labels: tuple[str, ...] | None = None
+    # Random values may not repeat along the last axis (the indices of a scatter).
+    distinct: bool = False
 
     @property
     def dtype(self) -> np.dtype[Any]:

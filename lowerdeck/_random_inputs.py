@@ -20,4 +20,8 @@ def _draw(spec: TensorSpec, generator: np.random.Generator) -> np.ndarray:
     if spec.element.is_float and not spec.image:
         return generator.uniform(*(spec.sample_range or (-1.0, 1.0)), spec.shape)
     low, high = spec.sample_range or ((0, 255) if spec.image else spec.element.range)
+    if spec.distinct and spec.shape and spec.shape[-1] <= high - low + 1 < 2**62:
+        count = int(high - low + 1)
+        rows = [generator.choice(count, spec.shape[-1], replace=False) for _ in np.ndindex(spec.shape[:-1])]
+        return np.reshape(rows, spec.shape) + int(low)
     return generator.integers(int(low), int(high), spec.shape, endpoint=True)

@@ -1,0 +1,85 @@
+"""Evaluates a TOSA graph in numpy, from the specification and independently of the compiler.
+
+Integers are exact. Each float operator works in float64, and is rounded once to its declared type.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...graph import Graph, Node, UndefinedResult
+from ...graph.errors import blaming
+from . import elementwise, movement, quantised, reductions, windows
+from .numbers import Types, narrowed, widened
+
+__all__ = ["evaluate"]
+
+MAX_LOOP_ITERATIONS = 1_000_000
+
+# Each takes widened operands, then `types` and the attributes by keyword.
+ARITHMETIC = elementwise.OPERATORS | quantised.OPERATORS | reductions.OPERATORS | windows.OPERATORS
+State = dict[str, np.ndarray]
+
+
+def evaluate(
+    graph: Graph, inputs: Mapping[str, np.ndarray], state: State | None = None
+) -> dict[str, np.ndarray]:
+    """The graph's outputs. `state` carries variables from call to call; an empty one starts afresh."""
+    variables = {
+        name: np.zeros(v.type.shape, v.type.dtype.numpy) if v.initial is None else v.initial
+        for name, v in graph.variables.items()
+    } | (state or {})
+    arguments = [_signless(np.asarray(inputs[name]), graph, name) for name in graph.inputs]
+    with np.errstate(all="ignore"):
+        results = _run(graph, arguments, variables)
+    if state is not None:
+        state.update(variables)
+    # Copies, since a result may be a view of an input, a constant or a variable.
+    return {name: np.array(result, order="C") for name, result in zip(graph.outputs, results)}
+
+
+def _signless(array: np.ndarray, graph: Graph, name: str) -> np.ndarray:
+    return array.astype(graph.types[name].dtype.numpy, copy=False).reshape(graph.types[name].shape)
+
+
+def _run(graph: Graph, arguments: Sequence[np.ndarray], state: State) -> list[np.ndarray]:
+    values = {**graph.constants, **dict(zip(graph.inputs, arguments))}
+    last_reader = {name: node for node in graph.nodes for name in node.inputs}
+    for name in graph.outputs:
+        last_reader.pop(name, None)
+    for node in graph.nodes:
+        with blaming(node):
+            values.update(
+                zip(node.outputs, _apply(node, graph, [values[name] for name in node.inputs], state))
+            )
+        for name in node.inputs:
+            if last_reader.get(name) is node:
+                values.pop(name, None)
+    return [values[name] for name in graph.outputs]
+
+
+def _apply(node: Node, graph: Graph, operands: list[np.ndarray], state: State) -> list[np.ndarray]:
+    attributes = node.attributes
+    if node.op in movement.OPERATORS:
+        return [movement.OPERATORS[node.op](*operands, **attributes)]
+    if node.op == "COND_IF":
+        return _run(attributes["then_graph" if operands[0].item() else "else_graph"], operands[1:], state)
+    if node.op == "WHILE_LOOP":
+        return _loop(attributes["cond_graph"], attributes["body_graph"], operands, state)
+    if node.op == "VARIABLE_READ":
+        return [state[attributes["name"]]]
+    if node.op == "VARIABLE_WRITE":
+        state[attributes["name"]] = operands[0].copy()
+        return []
+    out = graph.types[node.outputs[0]]
+    source = graph.types[node.inputs[0]].dtype
+    results = ARITHMETIC[node.op](*map(widened, operands), types=Types(source, out), **attributes)
+    return [narrowed(result, out) for result in (results if isinstance(results, tuple) else [results])]
+
+
+def _loop(condition: Graph, body: Graph, values: list[np.ndarray], state: State) -> list[np.ndarray]:
+    for _ in range(MAX_LOOP_ITERATIONS + 1):
+        if not _run(condition, values, state)[0].item():
+            return values
+        values = _run(body, values, state)
+    raise UndefinedResult(f"the loop has not ended after {MAX_LOOP_ITERATIONS} iterations")

@@ -1,0 +1,248 @@
+"""A Document to a checked Graph: running order, constants, variables and closed subgraphs."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ...graph import DType, Graph, InvalidModel, Shape, TensorType, Unsupported, Variable
+from ...graph.errors import blaming
+from .document import Block, Document, Operator
+from .layouts import Generation
+from .limits import MAX_NESTING, MAX_SUBGRAPH_USES
+from .operators import SUBGRAPH_KEYS
+from .scope import Assembly, Scope, static_type, stored_value
+from .shape_rules import demand
+from .upgrade import add_upgraded
+
+_COPIES = ("IDENTITY", "VARIABLE_READ", "VARIABLE_WRITE")
+STRUCTURAL_OPS = frozenset({"CONST", "CONST_SHAPE", "VARIABLE", *_COPIES, *SUBGRAPH_KEYS})
+
+
+def assemble(document: Document, input_shapes: Mapping[str, Shape]) -> Graph:
+    """The document may hold only operators and types that lowerdeck has."""
+    uses_int64 = any(tensor.dtype is DType.INT64 for _, tensor in document.tensors())
+    allowance = MAX_SUBGRAPH_USES * (sum(1 for _ in document.operators()) + 64)
+    assembly = Assembly(document, uses_int64 or document.generation >= Generation.V1_1, allowance)
+    _declare_variables(assembly)
+    scope = Scope(assembly, document.main)
+    for name in document.main.inputs:
+        dtype = scope.declared_dtype(name)
+        if dtype is None or dtype is DType.SHAPE:
+            raise Unsupported(f"input {name!r} is a shape, and lowerdeck compiles fixed shapes only")
+        scope.add_input(name, TensorType(input_shapes[name], dtype.signless))
+    demand(document.main.outputs, "the graph has no outputs")
+    return _fill(scope)
+
+
+def _declare_variables(assembly: Assembly) -> None:
+    for name, tensor in assembly.document.tensors():
+        if tensor.variable is not None:
+            declared = static_type(name, tensor)
+            variable = Variable(replace(declared, dtype=declared.dtype.signless), stored_value(name, tensor))
+            earlier = assembly.variables.setdefault(tensor.variable, variable)
+            demand(earlier.type == variable.type, f"variable {tensor.variable!r} is declared with two types")
+            if earlier.initial is None:
+                assembly.variables[tensor.variable] = variable
+
+
+def _fill(scope: Scope) -> Graph:
+    for operator in _running_order(scope):
+        scope.assembly.allowance -= 1
+        if scope.assembly.allowance < 0:
+            raise Unsupported(f"subgraphs are used more than {MAX_SUBGRAPH_USES} times each")
+        scope.source = operator.name
+        with blaming(operator):
+            _add(scope, operator)
+    for name in scope.block.outputs:
+        if name not in scope.types:
+            demand(_variable(scope, name) is not None, f"output {name!r} is never produced")
+            scope.source = name
+            _read(scope, name, name)
+    return scope.graph(scope.block.outputs)
+
+
+def _variable(scope: Scope, name: str) -> str | None:
+    tensor = scope.declaration(name)
+    return tensor.variable if tensor else None
+
+
+def _running_order(scope: Scope) -> list[Operator]:
+    """The file's order where that works. Operators that may touch a variable always keep it."""
+    operators = scope.block.operators
+    producers = {
+        name: index
+        for index, operator in enumerate(operators)
+        for name in operator.outputs
+        if _variable(scope, name) is None
+    }
+    followers: list[list[int]] = [[] for _ in operators]
+    waiting = []
+    last_stateful: list[int] = []
+    for index, operator in enumerate(operators):
+        with blaming(operator):
+            needs = (*operator.inputs, *_captures(scope.assembly, operator, 0))
+        before = {producers[name] for name in needs if name in producers}
+        if any(_variable(scope, name) is not None for name in (*needs, *operator.outputs)):
+            before.update(last_stateful)
+            last_stateful = [index]
+        waiting.append(len(before))
+        for earlier in before:
+            followers[earlier].append(index)
+    ready = [index for index, count in enumerate(waiting) if not count]
+    order = []
+    while ready:
+        index = heapq.heappop(ready)
+        order.append(operators[index])
+        for follower in followers[index]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                heapq.heappush(ready, follower)
+    for operator, count in zip(operators, waiting):
+        demand(not count, f"{operator}: it depends on a cycle of operators")
+    return order
+
+
+def _add(scope: Scope, operator: Operator) -> None:
+    for name in operator.outputs:
+        demand(scope.declaration(name), f"its output {name!r} is not declared")
+    if operator.op == "VARIABLE":
+        return
+    if operator.op in ("CONST", "CONST_SHAPE"):
+        return _add_constant(scope, operator)
+    if operator.op in _COPIES and len(operator.inputs) == len(operator.outputs) == 1:
+        source, target = operator.inputs[0], operator.outputs[0]
+        if _variable(scope, target) is not None:
+            return _write(scope, target, _operand(scope, source))
+        if _variable(scope, source) is not None:
+            return _read(scope, source, target)
+    demand(operator.op not in _COPIES[1:], "it must copy one tensor to or from a variable")
+    inputs = tuple(_operand(scope, name) for name in operator.inputs)
+    outputs = tuple(
+        name if _variable(scope, name) is None else scope.fresh(name) for name in operator.outputs
+    )
+    add = _add_control_flow if operator.op in SUBGRAPH_KEYS else add_upgraded
+    add(scope, replace(operator, inputs=inputs, outputs=outputs))
+    for name, value in zip(operator.outputs, outputs):
+        if name != value:
+            _write(scope, name, value)
+
+
+def _add_constant(scope: Scope, operator: Operator) -> None:
+    demand(not operator.inputs and len(operator.outputs) == 1, "it must have no operands and one output")
+    name = operator.outputs[0]
+    tensor = scope.declaration(name)
+    if tensor and tensor.variable is None:
+        value = stored_value(name, tensor)
+        if value is None:
+            raise InvalidModel(f"tensor {name!r} has no data")
+        scope.add_constant(name, value, static_type(name, tensor).dtype)
+
+
+def _operand(scope: Scope, name: str) -> str:
+    if _variable(scope, name) is not None:
+        value = scope.fresh(name)
+        _read(scope, name, value)
+        return value
+    demand(name in scope.types, f"its operand {name!r} is neither an input nor produced by any operator")
+    return name
+
+
+def _read(scope: Scope, tensor: str, output: str) -> None:
+    name = str(_variable(scope, tensor))
+    scope.add_node("VARIABLE_READ", (), {"name": name}, [output], [scope.assembly.variables[name].type])
+
+
+def _write(scope: Scope, tensor: str, value: str) -> None:
+    name = str(_variable(scope, tensor))
+    wanted = scope.assembly.variables[name].type
+    demand(scope.types[value] == wanted, f"variable {name!r} is {wanted}, but is given {scope.types[value]}")
+    scope.add_node("VARIABLE_WRITE", [value], {"name": name}, (), ())
+
+
+def _subgraphs(assembly: Assembly, operator: Operator) -> dict[str, Block]:
+    blocks = {}
+    for key in SUBGRAPH_KEYS.get(operator.op, ()):
+        name = operator.attributes.get(key, operator.attributes.get(key.replace("graph", "branch")))
+        demand(name in assembly.document.subgraphs, f"{key} is {name!r}, which the file does not hold")
+        blocks[key] = assembly.document.subgraphs[str(name)]
+    return blocks
+
+
+def _captures(assembly: Assembly, operator: Operator, depth: int) -> list[str]:
+    """The tensors of enclosing blocks, and the variables, that an operator's subgraphs use."""
+    blocks = _subgraphs(assembly, operator).values()
+    return list(dict.fromkeys(name for block in blocks for name in _free_names(assembly, block, depth + 1)))
+
+
+def _free_names(assembly: Assembly, block: Block, depth: int) -> list[str]:
+    demand(depth <= MAX_NESTING, f"a subgraph contains itself, or they nest more than {MAX_NESTING} deep")
+    if block not in assembly.free_names:
+        variables = [name for name, tensor in block.tensors.items() if tensor.variable is not None]
+        used, own = [*block.outputs], set(block.inputs)
+        for operator in block.operators:
+            used += (*operator.inputs, *_captures(assembly, operator, depth))
+            # An output that the block does not declare can only be a variable of an outer block.
+            used += operator.outputs
+            own.update(name for name in operator.outputs if name in block.tensors)
+        assembly.free_names[block] = [*dict.fromkeys([name for name in used if name not in own] + variables)]
+    return assembly.free_names[block]
+
+
+def _add_control_flow(scope: Scope, operator: Operator) -> None:
+    """Tensors that a subgraph takes from outside become further operands, so that it is closed."""
+    is_loop = operator.op == "WHILE_LOOP"
+    demand(operator.inputs, "it has no operands")
+    passed = [scope.types[name] for name in operator.inputs[0 if is_loop else 1 :]]
+    captured = [
+        name
+        for name in _captures(scope.assembly, operator, 0)
+        if name in scope.types and name not in scope.constants
+    ]
+    graphs = {}
+    for key, block in _subgraphs(scope.assembly, operator).items():
+        with blaming(key):
+            graphs[key] = _subgraph(scope, block, passed, captured)
+    first, second = ([graph.types[name] for name in graph.outputs] for graph in graphs.values())
+    outputs = operator.outputs
+    if is_loop:
+        _check_condition(first, "cond_graph's result")
+        demand(second == passed, f"body_graph takes {_shown(passed)}, but gives {_shown(second)}")
+        body = graphs["body_graph"]
+        graphs["body_graph"] = replace(body, outputs=body.outputs + body.inputs[len(passed) :])
+        demand(len(outputs) == len(passed), f"it has {len(passed)} operands, but {len(outputs)} outputs")
+        outputs += tuple(scope.fresh(name) for name in captured)
+        second += [scope.types[name] for name in captured]
+    else:
+        _check_condition([scope.types[operator.inputs[0]]], "the condition")
+        demand(first == second, f"then_graph gives {_shown(first)}, but else_graph {_shown(second)}")
+    scope.add_node(operator.op, (*operator.inputs, *captured), graphs, outputs, second)
+
+
+def _subgraph(outer: Scope, block: Block, passed: Sequence[TensorType], captured: Sequence[str]) -> Graph:
+    demand(
+        len(block.inputs) == len(passed), f"it takes {len(block.inputs)} inputs, but is given {len(passed)}"
+    )
+    if any(tensor.dtype is DType.SHAPE for tensor in passed):
+        raise Unsupported("it takes a shape as an input, and lowerdeck compiles fixed shapes only")
+    depth, around = 1, outer
+    while around.parent:
+        depth, around = depth + 1, around.parent
+    scope = Scope(outer.assembly, block, outer)
+    for name, found in zip(block.inputs, passed):
+        scope.add_input(name, found)
+    free = dict.fromkeys(_free_names(outer.assembly, block, depth))
+    for name in captured:
+        scope.add_input(name if name in free else scope.fresh(name), outer.types[name])
+    for name in free:
+        if name in outer.constants:
+            scope.add_constant(name, outer.constants[name], outer.types[name].dtype)
+    return _fill(scope)
+
+
+def _check_condition(found: Sequence[TensorType], what: str) -> None:
+    is_flag = len(found) == 1 and found[0].dtype is DType.BOOL and found[0].size == 1
+    demand(is_flag, f"{what} must be one bool, but is {_shown(found)}")
+
+
+def _shown(types: Sequence[TensorType]) -> str:
+    return f"({', '.join(map(str, types))})"

@@ -1,0 +1,118 @@
+"""A TOSA Graph to the MLIR `tosa` dialect, one op for one. It works around nothing: that is for passes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import func
+
+from ...graph import BackendError, DType, Graph, Network, Node, Variable
+from ..mlir_module import (
+    constant,
+    dense_attribute,
+    element_type,
+    located,
+    main_function,
+    new_module,
+    tensor_type,
+)
+from .operators import SUBGRAPH_KEYS
+
+
+def emit(network: Network) -> ir.Module:
+    graph = network.graph
+    with new_module() as module:
+        for name, variable in graph.variables.items():
+            _declare(name, variable)
+        with main_function(network.signature) as arguments:
+            func.return_(_emit_graph(graph, arguments))
+        try:
+            module.operation.verify()
+        except ir.MLIRError as error:
+            raise BackendError(f"MLIR refuses the graph: {str(error)[:1000]}") from None
+    return module
+
+
+def _symbol(variable: str) -> ir.Attribute:
+    """Variables share their namespace with functions."""
+    return ir.StringAttr.get(f"variable.{variable.encode('utf-8', 'replace').decode()}")
+
+
+def _declare(name: str, variable: Variable) -> None:
+    shape, dtype = variable.type.shape, variable.type.dtype
+    initial = np.zeros(shape, dtype.numpy) if variable.initial is None else variable.initial
+    attributes = {
+        "sym_name": _symbol(name),
+        "var_shape": dense_attribute(np.array(shape, np.int64), DType.SHAPE),
+        "type": ir.TypeAttr.get(element_type(dtype)),
+        "initial_value": dense_attribute(initial, dtype),
+    }
+    ir.Operation.create("tosa.variable", attributes=attributes, loc=located(name))
+
+
+def _emit_graph(graph: Graph, arguments: Sequence[ir.Value]) -> list[ir.Value]:
+    values = dict(zip(graph.inputs, arguments))
+
+    def value(name: str) -> ir.Value:
+        if name not in values:
+            with located(name):
+                values[name] = constant(graph.constants[name], graph.types[name].dtype)
+        return values[name]
+
+    for node in graph.nodes:
+        operands = [value(name) for name in node.inputs]
+        with located(node.name):
+            values.update(zip(node.outputs, _emit_node(node, graph, operands)))
+    # A shape cannot cross a function's boundary, so it leaves as i64.
+    return [
+        constant(graph.constants[name], DType.INT64)
+        if graph.types[name].dtype is DType.SHAPE
+        else value(name)
+        for name in graph.outputs
+    ]
+
+
+def _emit_node(node: Node, graph: Graph, operands: list[ir.Value]) -> Sequence[ir.Value]:
+    results = [tensor_type(graph.types[name]) for name in node.outputs]
+    name = f"tosa.{node.op.lower()}"
+    if node.op not in SUBGRAPH_KEYS:
+        dtype = graph.types[(*node.inputs, *node.outputs)[0]].dtype
+        attributes = {key: _ATTRIBUTES[key](value, dtype) for key, value in node.attributes.items()}
+        return list(ir.Operation.create(name, results, operands, attributes).results)
+    operation = ir.Operation.create(name, results, operands, regions=2)
+    for region, key in zip(operation.regions, SUBGRAPH_KEYS[node.op]):
+        inner = node.attributes[key]
+        block = region.blocks.append(*(tensor_type(inner.types[name]) for name in inner.inputs))
+        with ir.InsertionPoint(block):
+            ir.Operation.create("tosa.yield", operands=_emit_graph(inner, list(block.arguments)))
+    return list(operation.results)
+
+
+def _element(value: float, dtype: DType) -> ir.Attribute:
+    kind = ir.FloatAttr if dtype.is_float else ir.IntegerAttr
+    return kind.get(element_type(dtype), value)
+
+
+def _enum(mnemonic: str) -> Callable[[str, DType], ir.Attribute]:
+    return lambda value, _: ir.Attribute.parse(f"#tosa.{mnemonic}<{value}>")
+
+
+_FLAGS = ("local_bound", "inverse", "round", "scale32", "per_channel", "input_unsigned", "output_unsigned")
+# Each takes the attribute's value and the element type of the first operand.
+_ATTRIBUTES: dict[str, Callable[[Any, DType], ir.Attribute]] = {
+    **dict.fromkeys(_FLAGS, lambda value, _: ir.BoolAttr.get(bool(value))),
+    **dict.fromkeys(
+        ("pad", "out_pad", "stride", "dilation", "kernel"),
+        lambda value, _: ir.DenseI64ArrayAttr.get(list(value)),
+    ),
+    "acc_type": lambda value, _: ir.TypeAttr.get(element_type(value)),
+    "axis": lambda value, _: _element(value, DType.INT32),
+    "max_val": _element,
+    "min_val": _element,
+    "mode": lambda value, dtype: _enum("resize_mode")(value.replace("NEAREST", "NEAREST_NEIGHBOR"), dtype),
+    "name": lambda value, _: _symbol(value),
+    "nan_mode": _enum("nan_mode"),
+    "perms": lambda value, _: ir.DenseI32ArrayAttr.get(list(value)),
+    "rounding_mode": _enum("rounding_mode"),
+}

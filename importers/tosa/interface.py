@@ -1,0 +1,92 @@
+"""The graph's boundary: the shapes of its inputs, and its signature."""
+
+from collections.abc import Iterable
+
+from ...graph import DType, Graph, InvalidInput, InvalidModel, LoadOptions, Shape, Signature, TensorSpec
+from ...graph.arrays import without_unit_axes
+from .document import Block, OpenShape, admits, describe_shape
+from .operators import LAYOUT_OPS
+from .sampling import sampling_hints
+
+
+class OpenDimension(InvalidInput):
+    """The file leaves an input's shape open, and the user has not given it."""
+
+
+def input_shapes(main: Block, options: LoadOptions) -> dict[str, Shape]:
+    for name in options.input_shapes:
+        if name not in main.inputs:
+            known = ", ".join(map(repr, main.inputs)) or "none"
+            raise InvalidInput(f"the model has no input {name!r}; its inputs are {known}")
+    for name in main.inputs:
+        if name not in main.tensors:
+            raise InvalidModel(f"input {name!r} is not declared")
+    return {name: _input_shape(name, main.tensors[name].shape, options) for name in main.inputs}
+
+
+def _input_shape(name: str, declared: OpenShape, options: LoadOptions) -> Shape:
+    if name in options.input_shapes:
+        stated = tuple(options.input_shapes[name])
+        if not admits(declared, stated) or min(stated, default=1) < 1:
+            raise InvalidInput(
+                f"input {name!r} has shape {describe_shape(declared)}, and cannot take {list(stated)}"
+            )
+        return stated
+    if declared is not None and None not in declared:
+        return _filled(declared, 1)
+    if name not in options.shape_hints:
+        example = "x".join(map(str, _filled(declared or (None,), 1)))
+        raise OpenDimension(
+            f"input {name!r} has the open shape {describe_shape(declared)}; "
+            f"fix it with --input-shape {name}={example}, or pass --inputs"
+        )
+    hint = tuple(options.shape_hints[name])
+    if declared is None or admits(declared, hint):
+        return hint
+    # The array may lack axes of size 1, or have more.
+    for size in (1, *hint):
+        if without_unit_axes(_filled(declared, size)) == without_unit_axes(hint):
+            return _filled(declared, size)
+    raise InvalidInput(
+        f"input {name!r} has shape {list(hint)}, but the model takes {describe_shape(declared)}"
+    )
+
+
+def _filled(shape: Iterable[int | None], open_size: int) -> Shape:
+    return tuple(open_size if size is None else size for size in shape)
+
+
+def signature_of(graph: Graph, main: Block) -> Signature:
+    unsigned = _treated_as_unsigned(graph)
+    ranges, distinct = sampling_hints(graph)
+
+    def spec(name: str, is_input: bool) -> TensorSpec:
+        found = graph.types[name]
+        declared = main.tensors[name].dtype if name in main.tensors else found.dtype
+        if found.dtype is DType.SHAPE or not isinstance(declared, DType):
+            declared = DType.INT64
+        is_signed = declared is found.dtype
+        return TensorSpec(
+            name,
+            found.shape,
+            declared,
+            sample_range=ranges.get(name) if is_input and is_signed else None,
+            unsigned_bits=is_signed and name in unsigned,
+            distinct=is_input and name in distinct,
+        )
+
+    return Signature(
+        tuple(spec(name, True) for name in graph.inputs), tuple(spec(name, False) for name in graph.outputs)
+    )
+
+
+def _treated_as_unsigned(graph: Graph) -> set[str]:
+    """Tensors that a RESCALE reads or writes as unsigned, and those that only move their elements."""
+    unsigned = set()
+    for node in graph.nodes:
+        if node.attributes.get("output_unsigned") or (node.op in LAYOUT_OPS and node.inputs[0] in unsigned):
+            unsigned.add(node.outputs[0])
+    for node in reversed(graph.nodes):
+        if node.attributes.get("input_unsigned") or (node.op in LAYOUT_OPS and node.outputs[0] in unsigned):
+            unsigned.update(node.inputs if node.op == "CONCAT" else node.inputs[:1])
+    return unsigned
