@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from .._images import Picture, is_image_file, takes_image
 from .._tensor_files import read_arrays
 from ..graph import InvalidInput, Shape, TensorSpec
+from .output import note
 
 
 class ArrayFiles:
@@ -14,20 +16,22 @@ class ArrayFiles:
 
     def __init__(self, options: Sequence[str] | None) -> None:
         self.paths: list[Path] = []
-        self._named: dict[str, np.ndarray] = {}
-        self._unnamed: list[np.ndarray] = []
+        self._named: dict[str, np.ndarray | Picture] = {}
+        self._unnamed: list[np.ndarray | Picture] = []
+        # What was done to each picture. It is told once, however many targets take it.
+        self.conversions: list[str] = []
         for option in options or ():
             name, _, file = ("", "", option) if Path(option).exists() else option.partition("=")
             self._add(name if file else "", Path(file or option))
 
     def _add(self, name: str, path: Path) -> None:
         self.paths.append(path)
-        content = read_arrays(path)
+        content = Picture(path) if is_image_file(path) else read_arrays(path)
         if isinstance(content, dict) and name:
             if len(content) != 1:
                 raise InvalidInput(f"{path} holds {len(content)} arrays, so it cannot be named {name!r}")
             (content,) = content.values()
-        if isinstance(content, np.ndarray) and not name:
+        if not isinstance(content, dict) and not name:
             self._unnamed.append(content)
             return
         for key, array in (content if isinstance(content, dict) else {name: content}).items():
@@ -40,7 +44,7 @@ class ArrayFiles:
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        return {name: array.shape for name, array in self._named.items()}
+        return {name: array.shape for name, array in self._named.items() if isinstance(array, np.ndarray)}
 
     def arrays(self, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
         open_names = [spec.name for spec in specs if spec.name not in self._named and not spec.optional]
@@ -49,4 +53,18 @@ class ArrayFiles:
                 f"{len(self._unnamed)} of the files carry no tensor name, and the model has "
                 f"{', '.join(map(repr, open_names)) or 'none'} left; write NAME=FILE"
             )
-        return self._named | dict(zip(open_names, self._unnamed))
+        given = self._named | dict(zip(open_names, self._unnamed))
+        return {name: self._array(name, content, specs) for name, content in given.items()}
+
+    def _array(self, name: str, content: np.ndarray | Picture, specs: Sequence[TensorSpec]) -> np.ndarray:
+        if isinstance(content, np.ndarray):
+            return content
+        spec = next((spec for spec in specs if spec.name == name), None)
+        if spec is None:
+            fitting = ", ".join(repr(spec.name) for spec in specs if takes_image(spec)) or "none"
+            raise InvalidInput(f"the model has no input {name!r}; those that take an image are {fitting}")
+        array, conversion = content.as_input(spec)
+        if conversion not in self.conversions:
+            self.conversions.append(conversion)
+            note(conversion)
+        return array

@@ -1,0 +1,173 @@
+"""PNG and JPEG files as inputs, PNG files as outputs, and a classifier's best classes."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from .graph import DType, InvalidInput, TensorSpec
+from .graph.arrays import without_unit_axes
+
+_MAGIC = (b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MODE_NAMES = {"L": "gray", "1": "black and white", "P": "a palette", "I;16": "16-bit gray"}
+_DAMAGE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """How one picture lies in a tensor."""
+
+    height: int
+    width: int
+    channels: int
+    channels_first: bool
+    is_bgr: bool = False
+
+
+def _frame(spec: TensorSpec) -> _Frame | None:
+    shape = spec.shape
+    if spec.index_limit is not None or len(shape) < 2 or without_unit_axes(shape[:-3]):
+        return None
+    first, middle, last = (1, *shape)[-3:]
+    if spec.image:
+        return _Frame(middle, last, first, True, spec.image == "bgr")
+    if last in _MODES and min(first, middle) > 1:
+        return _Frame(first, middle, last, False)
+    return _Frame(middle, last, first, True) if first in _MODES and min(middle, last) > 1 else None
+
+
+def takes_image(spec: TensorSpec) -> bool:
+    return _frame(spec) is not None
+
+
+def is_image_file(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return path.is_file() and file.read(8).startswith(_MAGIC)
+    except OSError:
+        return False
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image file, which becomes an array only once the input that it is for is known."""
+
+    path: Path
+
+    def as_input(self, spec: TensorSpec) -> tuple[np.ndarray, str]:
+        """The array, and a line on all that was done to the picture."""
+        frame = _frame(spec)
+        if frame is None:
+            raise InvalidInput(f"{self.path}: input {spec.name!r} ({spec.type}) is not shaped like one image")
+        steps: list[str] = []
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", Image.DecompressionBombWarning)
+                with Image.open(self.path, formats=("PNG", "JPEG")) as image:
+                    pixels = _pixels(image, frame, steps)
+        except _DAMAGE as error:
+            raise InvalidInput(f"{self.path}: cannot read the image: {error}") from None
+        if frame.is_bgr:
+            pixels = pixels[..., ::-1]
+            steps.append("reordered to BGR")
+        values, how = _input_values(pixels.transpose(2, 0, 1) if frame.channels_first else pixels, spec)
+        return values.reshape(spec.shape), f"{self.path} as {spec.name!r}: {'; '.join([*steps, how])}"
+
+
+def _pixels(image: Image.Image, frame: _Frame, steps: list[str]) -> np.ndarray:
+    if image.getexif().get(0x0112, 1) != 1:
+        image = ImageOps.exif_transpose(image) or image
+        steps.append("turned upright as its EXIF tag says")
+    mode = _MODES[frame.channels]
+    if image.mode != mode:
+        dropped = ", ignoring transparency" if image.has_transparency_data and mode != "RGBA" else ""
+        steps.append(
+            f"converted from {_MODE_NAMES.get(image.mode, image.mode)} to {_MODE_NAMES.get(mode, mode)}{dropped}"
+        )
+        if image.mode.startswith("I"):
+            # Pillow would clip 16-bit values instead of scaling them.
+            image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+        image = image.convert("RGBA").convert(mode)
+    if image.size != (frame.width, frame.height):
+        steps.append(
+            f"resized from {image.width}x{image.height} to {frame.width}x{frame.height} (bilinear, no crop)"
+        )
+        image = image.resize((frame.width, frame.height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(frame.height, frame.width, frame.channels)
+
+
+def _input_values(pixels: np.ndarray, spec: TensorSpec) -> tuple[np.ndarray, str]:
+    if spec.element is DType.INT8:
+        if spec.unsigned_bits:
+            return pixels.view(np.int8), "pixels 0..255, as the unsigned bits of int8"
+        return (pixels ^ 0x80).view(np.int8), "pixels shifted to -128..127"
+    if spec.element.bits < 16 and spec.element is not DType.UINT8:
+        raise InvalidInput(f"input {spec.name!r} is {spec.element}, which cannot hold pixels")
+    if spec.image or spec.element is DType.UINT8:
+        return pixels.astype(spec.dtype), "pixels 0..255"
+    return pixels.astype(
+        spec.dtype
+    ), "pixels 0..255, unscaled: the model declares no range, so pass an .npy for another"
+
+
+def encode_png(spec: TensorSpec, array: np.ndarray) -> tuple[bytes, str]:
+    """The file's content, and a line on how values became pixels."""
+    frame = _frame(spec)
+    if frame is None:
+        raise InvalidInput(f"output {spec.name!r} ({spec.type}) is not shaped like one image")
+    if frame.channels_first:
+        array = array.reshape(frame.channels, frame.height, frame.width).transpose(1, 2, 0)
+    pixels, how = _output_pixels(array.reshape(frame.height, frame.width, frame.channels), spec)
+    pixels = pixels[..., 0] if frame.channels == 1 else pixels[..., :: -1 if frame.is_bgr else 1]
+    buffer = io.BytesIO()
+    Image.fromarray(np.ascontiguousarray(pixels)).save(buffer, "PNG")
+    return buffer.getvalue(), f"{spec.name!r} as a {frame.width}x{frame.height} PNG: {how}"
+
+
+def _output_pixels(array: np.ndarray, spec: TensorSpec) -> tuple[np.ndarray, str]:
+    if spec.element is DType.INT8 and not spec.unsigned_bits:
+        return array.view(np.uint8) ^ 0x80, "values shifted to 0..255"
+    values = np.nan_to_num(_numbers(spec, array))
+    is_fraction = not spec.image and not spec.element.is_integer and 0 <= values.min() <= values.max() <= 1
+    if is_fraction:
+        return (values * 255).round().astype(np.uint8), "values scaled from 0..1 to 0..255"
+    return values.clip(0, 255).round().astype(np.uint8), "values rounded and clipped to 0..255"
+
+
+def _numbers(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+    return (array.view(f"u{array.itemsize}") if spec.unsigned_bits else array).astype(np.float64)
+
+
+def read_labels(path: Path) -> tuple[str, ...]:
+    """One label a line."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except OSError as error:
+        raise InvalidInput(f"{path}: cannot read it: {error.strerror}") from None
+    except UnicodeError:
+        raise InvalidInput(f"{path}: labels must be UTF-8 or UTF-16 text, one a line") from None
+    return tuple(line.strip() for line in text.rstrip().splitlines())
+
+
+def class_count(spec: TensorSpec) -> int:
+    """How many classes the output would score if it were a classifier's, for one item or a batch."""
+    return len(spec.labels) if spec.labels else (1, *without_unit_axes(spec.shape))[-1]
+
+
+def top_classes(
+    spec: TensorSpec, array: np.ndarray, labels: Sequence[str], count: int
+) -> list[list[tuple[int, str, float]]]:
+    """(index, label, score), best first, for each item of the batch."""
+    return [
+        [
+            (int(index), labels[index], float(scores[index]))
+            for index in np.argsort(-scores, kind="stable")[:count]
+        ]
+        for scores in _numbers(spec, array).reshape(-1, len(labels))
+    ]
