@@ -88,6 +88,10 @@ def read_model(path: Path, options: LoadOptions) -> Model:
         return Model(importer.load(path, options), path, options)
 
 
+def is_model(path: Path) -> bool:
+    return any(_part("importers", dialect).recognises(path) for dialect in _DIALECTS)
+
+
 def survey_model(path: Path, options: LoadOptions) -> Survey:
     with _reading(path) as importer:
         return importer.survey(path, options)

@@ -59,18 +59,21 @@ def check(
                 reports.append(report)
             except Error as error:
                 failures.append(error)
-    statuses = [_EXIT_STATUS[report.verdict] for report in reports] + [
-        error.exit_status for error in failures
-    ]
+    status = exit_status([*reports, *failures])
     if as_json:
         errors = [str(error) for error in failures]
-        print_json({"ok": not any(statuses), "reports": list(map(_as_data, reports)), "errors": errors})
+        print_json({"ok": not status, "reports": list(map(_as_data, reports)), "errors": errors})
     elif reports:
         _print_reports(reports)
     for failure in failures:
         complain(failure)
+    raise typer.Exit(status)
+
+
+def exit_status(outcomes: list[Report | Error]) -> int:
+    statuses = [o.exit_status if isinstance(o, Error) else _EXIT_STATUS[o.verdict] for o in outcomes]
     # A wrong number matters more than a model that could not be checked.
-    raise typer.Exit(1 if 1 in statuses else max(statuses))
+    return 1 if 1 in statuses else max(statuses)
 
 
 def _as_data(report: Report) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from iree.compiler.dialects import linalg, tensor
 from ...graph import DType, Shape, TensorType
 from ..arithmetic.registers import narrow, widen
 from .constants import constant_value, tensor_constant, uniform_value
-from .numbers import Index, Num, index
+from .numbers import Index, Num, emit, i64_attribute, index
 from .ops import create, mlir_type, type_of
 
 # A tensor, and one affine expression (or a constant position) for each of its axes.
@@ -22,7 +22,7 @@ def axes(count: int) -> list[ir.AffineExpr]:
 
 
 def loop_index(position: int) -> Num:
-    return Num(linalg.index(position))
+    return emit("linalg.index", [], "index", None, dim=i64_attribute(position))
 
 
 def empty(result: TensorType) -> ir.Value:
