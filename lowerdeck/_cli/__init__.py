@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ..graph import Error
-from . import bench, check, compile, devices, inspect, run
+from . import bench, check, compile, conformance, devices, inspect, run
 from .output import complain
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command("compile")(compile.compile_)
 app.command("run")(run.run)
 app.command("check")(check.check)
 app.command("bench")(bench.bench)
+app.command("conformance")(conformance.conformance)
 app.command("devices")(devices.devices)
 
 

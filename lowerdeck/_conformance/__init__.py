@@ -1,0 +1,1 @@
+"""Runs folders of Arm's TOSA conformance suite, old and new, on any target."""

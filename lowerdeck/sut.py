@@ -1,0 +1,47 @@
+"""lowerdeck as a system under test for Arm's runner:
+
+    tosa_verif_run_tests -r -t SUITE --sut-module lowerdeck.sut --sut-module-args lowerdeck.sut:vulkan
+
+The arguments are a target (cpu by default), `no-kernels` and `constants-as-inputs`.
+"""
+
+from typing import Any
+
+from tosa_tools.runner.tosa_test_runner import TosaTestRunner
+
+from ._conformance.batch import Settings, execute, prepare
+from ._conformance.cases import Case
+from ._conformance.judging import write_result
+from .graph import Error, InvalidModel, UndefinedResult
+
+__all__ = ["TosaSUTRunner"]
+
+_SWITCHES = ("no-kernels", "constants-as-inputs")
+
+
+class TosaSUTRunner(TosaTestRunner):
+    def runTestGraph(self) -> tuple[Any, str | None]:
+        codes = TosaTestRunner.TosaGraphResult
+        try:
+            self._write_results()
+        except InvalidModel as error:
+            return codes.TOSA_ERROR, str(error)
+        except UndefinedResult as error:
+            return codes.TOSA_UNPREDICTABLE, str(error)
+        except Error as error:
+            return codes.OTHER_ERROR, str(error)
+        return codes.TOSA_VALID, None
+
+    def _write_results(self) -> None:
+        target = next((word for word in self.runnerArgs if word not in _SWITCHES), "cpu")
+        settings = Settings((target,), _SWITCHES[0] not in self.runnerArgs, _SWITCHES[1] in self.runnerArgs)
+        case = Case(self.testName, self.testDirPath, self.testDesc)
+        test = prepare(case, settings)
+        if case.is_negative:
+            return
+        (results,) = execute([test], target, settings.kernels)
+        if isinstance(results, Error):
+            raise results
+        elements = {spec.name: spec.element for spec in test.model.outputs}
+        for name, file in zip(self.testDesc["ofm_name"], self.testDesc["ofm_file"]):
+            write_result(case.file(file), results[name], elements[name])
