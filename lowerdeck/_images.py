@@ -86,9 +86,8 @@ def _pixels(image: Image.Image, frame: _Frame, steps: list[str]) -> np.ndarray:
     mode = _MODES[frame.channels]
     if image.mode != mode:
         dropped = ", ignoring transparency" if image.has_transparency_data and mode != "RGBA" else ""
-        steps.append(
-            f"converted from {_MODE_NAMES.get(image.mode, image.mode)} to {_MODE_NAMES.get(mode, mode)}{dropped}"
-        )
+        before, after = (_MODE_NAMES.get(name, name) for name in (image.mode, mode))
+        steps.append(f"converted from {before} to {after}{dropped}")
         if image.mode.startswith("I"):
             # Pillow would clip 16-bit values instead of scaling them.
             image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))

@@ -144,7 +144,7 @@ class Walk:
             return shape
         if self._is_default and five_axes(shape) != five_axes(recorded.shape):
             raise InvalidModel(
-                f"its output {name!r} works out as {list(shape)}, but the .shape file says {list(recorded.shape)}"
+                f"{name!r} works out as {list(shape)}, but the .shape file says {list(recorded.shape)}"
             )
         return with_rank(shape, len(recorded.shape))
 

@@ -1,6 +1,6 @@
 """The LSTM: one matrix product for the inputs of all steps, then a call to the recurrence.
 
-The recurrence is a private function with a portable body, marked so that a pass can put a kernel in its place:
+The recurrence is a private function with a portable body, marked for a pass to replace with a kernel:
 
     (gates [T, N, D, 4H], weights [D, H, 4H], h0 [D, N, H], c0 [D, N, H]) -> (y [T, N, D, H], h, c)
 

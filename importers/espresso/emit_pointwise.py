@@ -176,7 +176,7 @@ def batchnorm(
 ) -> View:
     if instance_eps is None:
         scale = gamma.astype(np.float64) / deviation
-        # Multiplying first would cancel digits where the mean is far from 0, as in a channel that is nearly constant.
+        # Multiplying first would cancel digits in a channel that is nearly constant.
         centred = _mapped(ops, [x, _per_channel(-mean)], ops.add) if mean.any() else x
         return _scaled(ops, centred, _per_channel(scale), _per_channel(beta))
     centred = _mapped(

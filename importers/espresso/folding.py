@@ -19,11 +19,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "maximum": lambda *values: reduce(np.maximum, values),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select": np.where,
-    **{
-        name: getattr(np, name)
-        for name in ("abs", "ceil", "clip", "divide", "exp", "floor", "greater", "less", "not_equal")
-        + ("power", "reciprocal", "sqrt", "subtract")
-    },
+    **{name: getattr(np, name) for name in ("abs", "ceil", "clip", "exp", "floor", "reciprocal", "sqrt")},
+    **{name: getattr(np, name) for name in ("divide", "greater", "less", "not_equal", "power", "subtract")},
 }
 _ACTIVATIONS: dict[str, Callable[[np.ndarray, float, float], np.ndarray]] = {
     "relu": lambda x, alpha, beta: x.clip(min=0),

@@ -1,0 +1,87 @@
+"""Real models, against answers and shapes that lowerdeck had no part in."""
+
+import importlib.util
+import json
+
+import numpy as np
+import pytest
+
+import lowerdeck
+from lowerdeck.graph import LoadOptions
+from lowerdeck.importers import espresso
+from support.environment import EXAMPLES, ROOT, missing, optional_module, sample, sample_names
+
+WITH_ANSWERS = sample_names("espresso/*/expected.npz")
+WITH_SHAPES = sample_names("espresso/**/model.espresso.shape")
+slow = pytest.mark.slow
+
+
+def _with_answers(name):
+    folder = sample(name).parent
+    inputs, expected = (dict(np.load(folder / file)) for file in ("inputs.npz", "expected.npz"))
+    return (
+        lowerdeck.load(folder, {key: array.shape for key, array in inputs.items()}, list(expected)),
+        inputs,
+        expected,
+    )
+
+
+def _script(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize(
+    "target", ["numpy", pytest.param("cpu", marks=slow), pytest.param("vulkan", marks=slow)]
+)
+@pytest.mark.parametrize("name", WITH_ANSWERS)
+def test_known_answers(name, target):
+    model, inputs, expected = _with_answers(name)
+    assert {spec.name: spec.shape for spec in model.outputs} == {
+        key: array.shape for key, array in expected.items()
+    }
+    try:
+        report = lowerdeck.check(model, target, inputs=inputs, expected=expected)
+    except lowerdeck.graph.NoDevice:
+        missing(f"a {target} device")
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("name", WITH_SHAPES)
+def test_every_shape_is_apples(name):
+    path = sample(name)
+    recorded = json.loads(path.read_text())["layer_shapes"]
+    types = espresso.load(path.parent, LoadOptions(random_weights=0)).graph.types
+    for blob, sizes in recorded.items():
+        dims = tuple(sizes.get(axis, 1) for axis in ("seq", "n", "k", "h", "w"))
+        assert types[blob].shape == dims[-sizes.get("_rank", 5) :], blob
+
+
+@slow
+@pytest.mark.parametrize("name", sample_names("espresso/graph-only/**/model.espresso.shape"))
+def test_graphs_with_random_weights(name):
+    model = lowerdeck.load(sample(name).parent, random_weights=0)
+    if model.inputs[0].image and model.outputs[0].image:
+        model = lowerdeck.load(sample(name).parent, {model.inputs[0].name: (3, 64, 64)}, random_weights=0)
+    report = lowerdeck.check(model)
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("name", ["findfour-f16", "ssdocr-f16", "imdb-lstm"])
+def test_the_onnx_twin_is_an_equal_network(name):
+    runtime = optional_module("onnxruntime")
+    model, inputs, expected = _with_answers(f"espresso/{name}/expected.npz")
+    feeds = {
+        s.name: inputs.get(s.name, np.zeros(s.shape)).reshape(s.shape).astype(s.dtype) for s in model.inputs
+    }
+    session = runtime.InferenceSession(_script(ROOT / "scripts/onnx_twin.py").twin(model))
+    for result, wanted in zip(session.run(list(expected), feeds), expected.values()):
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max())
+
+
+def test_the_example_is_what_its_script_writes(tmp_path):
+    _script(EXAMPLES / "make_tagger.py").write(tmp_path)
+    for path in (EXAMPLES / "tagger.mlmodelc").iterdir():
+        assert path.read_bytes() == (tmp_path / path.name).read_bytes()
