@@ -1,14 +1,9 @@
-"""Moving arrays to a device and back."""
+"""Moving arrays to a GPU and back."""
 
 import iree.runtime as iree
 import numpy as np
 
 from ..graph import DType, TensorSpec
-
-# IREE's CPU code assumes this of every buffer, and crashes on one that is imported without it.
-_ALIGNMENT = 64
-# Below this, a copy into a standing buffer is quicker than wrapping the caller's array.
-_ZERO_COPY_BYTES = 128 << 10
 
 _ELEMENT_TYPES = {
     DType.BOOL: iree.HalElementType.BOOL_8,
@@ -24,41 +19,20 @@ def element_type(spec: TensorSpec) -> iree.HalElementType:
     return _ELEMENT_TYPES.get(spec.element) or getattr(iree.HalElementType, f"INT_{8 * spec.dtype.itemsize}")
 
 
-def _bytes_of(array: np.ndarray) -> np.ndarray:
+def bytes_of(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-class HostInput:
-    """A standing buffer for one input of a CPU session, which each call overwrites."""
-
-    def __init__(self, device: iree.HalDevice, spec: TensorSpec) -> None:
-        self._allocator, self._spec = device.allocator, spec
-        size = spec.type.size * spec.dtype.itemsize
-        storage = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -storage.ctypes.data % _ALIGNMENT
-        self.array = storage[start : start + size].view(spec.dtype).reshape(spec.shape)
-        self.view = self._wrap(self.array)
-        self.is_large = size >= _ZERO_COPY_BYTES
-
-    def _wrap(self, array: np.ndarray) -> iree.HalBufferView:
-        buffer = self._allocator.import_host_allocation(
-            _bytes_of(array),
-            iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE,
-            iree.BufferUsage.DEFAULT,
-        )
-        return iree.HalBufferView(buffer, self._spec.shape, element_type(self._spec))
-
-    def offer(self, array: np.ndarray) -> iree.HalBufferView:
-        """The array on the device, valid until the next call."""
-        if self.is_large and array.flags.carray and array.ctypes.data % _ALIGNMENT == 0:
-            return self._wrap(array)
-        self.array[...] = array
-        return self.view
+def argument_list(views: list[iree.HalBufferView]) -> iree.VmVariantList:
+    arguments = iree.VmVariantList(len(views))
+    for view in views:
+        arguments.push_ref(view)
+    return arguments
 
 
 def upload(device: iree.HalDevice, spec: TensorSpec, array: np.ndarray) -> iree.HalBufferView:
     buffer = device.allocator.allocate_buffer_copy(
-        iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, device, _bytes_of(array)
+        iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, device, bytes_of(array)
     )
     return iree.HalBufferView(buffer, spec.shape, element_type(spec))
 

@@ -1,0 +1,87 @@
+"""A call on the CPU, from numpy to numpy with the least work between.
+
+On a small graph every attribute that is looked up shows, so what a call needs is laid out beforehand.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import iree.runtime as iree
+import numpy as np
+
+from ..graph import Signature, TensorSpec
+from ..graph.arrays import check_values, fit_inputs, has_narrower_range
+from .transfers import argument_list, bytes_of, element_type
+
+# IREE's CPU code assumes this of every buffer, and crashes on one that is imported without it.
+_ALIGNMENT = 64
+# Below this, a copy into a standing buffer is quicker than wrapping the caller's array.
+_ZERO_COPY_BYTES = 256 << 10
+_HOST_MEMORY = iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE
+_ARRAY, _VIEW = np.ndarray, iree.HalBufferView
+
+
+def _aligned_array(spec: TensorSpec) -> np.ndarray:
+    size = spec.type.size * spec.dtype.itemsize
+    storage = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -storage.ctypes.data % _ALIGNMENT
+    return storage[start : start + size].view(spec.dtype).reshape(spec.shape)
+
+
+class HostCall:
+    """Each input has a standing buffer that every call overwrites, so one call runs at a time."""
+
+    __slots__ = ("_allocator", "_arguments", "_inputs", "_large", "_outputs", "_results", "_specs", "_views")
+
+    def __init__(self, device: iree.HalDevice, signature: Signature) -> None:
+        self._allocator, self._specs = device.allocator, signature.inputs
+        arrays = [_aligned_array(spec) for spec in self._specs]
+        self._inputs = [
+            (spec.name, spec.shape, spec.dtype, array, spec if has_narrower_range(spec) else None)
+            for spec, array in zip(self._specs, arrays)
+        ]
+        self._views = [self._wrap(spec, array) for spec, array in zip(self._specs, arrays)]
+        self._arguments = argument_list(self._views)
+        self._large = any(array.nbytes >= _ZERO_COPY_BYTES for array in arrays)
+        self._outputs = [(at, spec.name, spec.shape, spec.dtype) for at, spec in enumerate(signature.outputs)]
+        self._results = iree.VmVariantList(len(self._outputs))
+
+    def run(
+        self, context: iree.VmContext, main: iree.VmFunction, inputs: Mapping[str, Any]
+    ) -> dict[str, np.ndarray]:
+        arguments, results = self._arguments, self._results
+        if self._large or type(inputs) is not dict or len(inputs) != len(self._inputs):
+            arguments = self._fit(inputs)
+        else:
+            for name, shape, dtype, standing, restricted in self._inputs:
+                array = inputs.get(name)
+                if type(array) is not _ARRAY or array.dtype is not dtype or array.shape != shape:
+                    arguments = self._fit(inputs)
+                    break
+                if restricted:
+                    check_values(restricted, array)
+                standing[...] = array
+        context.invoke(main, arguments, results)
+        outputs = {}
+        for at, name, shape, dtype in self._outputs:
+            outputs[name] = _ARRAY(shape, dtype, results.get_as_object(at, _VIEW).map()).copy()
+        return outputs
+
+    def _fit(self, inputs: Mapping[str, Any]) -> iree.VmVariantList:
+        views = list(self._views)
+        for at, array in enumerate(fit_inputs(self._specs, inputs).values()):
+            if (
+                array.nbytes >= _ZERO_COPY_BYTES
+                and array.flags.carray
+                and array.ctypes.data % _ALIGNMENT == 0
+            ):
+                views[at] = self._wrap(self._specs[at], array)
+            else:
+                self._inputs[at][3][...] = array
+        return argument_list(views)
+
+    def _wrap(self, spec: TensorSpec, array: np.ndarray) -> iree.HalBufferView:
+        buffer = self._allocator.import_host_allocation(
+            bytes_of(array), _HOST_MEMORY, iree.BufferUsage.DEFAULT
+        )
+        return _VIEW(buffer, spec.shape, element_type(spec))
