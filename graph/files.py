@@ -1,24 +1,59 @@
-"""Writing a file so that it is either whole or not there."""
+"""Reading a file within a limit, and writing one so that it is either whole or not there."""
 
 import os
 import secrets
+import shutil
 from pathlib import Path
 
 from .errors import InvalidInput
+from .limits import FILE_BYTES, Limit
+
+PARTIAL_SUFFIX = ".partial"
+_PIECE_BYTES = 16 << 20
+
+
+def read_file(path: Path, limit: Limit = FILE_BYTES) -> bytes:
+    """The caller names the file in errors, with `blaming`."""
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            limit.check(size, f"its size, {size:,} bytes,")
+            pieces = [file.read(size)]
+            # A pipe tells no size, and a device may never end.
+            while piece := file.read(_PIECE_BYTES if size != len(pieces[0]) else 1):
+                pieces.append(piece)
+                size += len(piece)
+                limit.check(size, "its size")
+            return b"".join(pieces)
+    except OSError as error:
+        raise InvalidInput(f"cannot read it: {error.strerror}") from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     try:
-        if path.exists() and not path.is_file() and not path.is_dir():
+        if path.exists() and not path.is_file():
             # A device or a pipe, such as /dev/stdout, must not be replaced.
             path.write_bytes(content)
             return
-        destination = path.resolve()
-        partial = destination.with_name(f".{secrets.token_hex(8)}.partial")
+        destination = Path(os.path.realpath(path))
+        partial = destination.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
         try:
-            partial.write_bytes(content)
+            with partial.open("xb") as file:
+                if destination.exists():
+                    shutil.copymode(destination, partial)
+                file.write(content)
+                file.flush()
+                # Some file systems only now find that the disk is full.
+                os.fsync(file.fileno())
             os.replace(partial, destination)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InvalidInput(f"cannot write {path}: {error.strerror}") from None
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidInput(f"cannot make the folder {path}: {error.strerror}") from None

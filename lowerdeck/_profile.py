@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,9 +34,9 @@ class Profile:
 
 
 def profile_model(
-    model: Model, inputs: Mapping[str, np.ndarray], target: str, threads: int, seconds: float
+    model: Model, inputs: Mapping[str, np.ndarray], target: str, threads: int, seconds: float, **settings: Any
 ) -> Profile:
-    artifact = compile_with(model, target, profile=True)
+    artifact = compile_with(model, target, profile=True, **settings)
     layout = artifact._build.get("profile")
     if not layout or not layout["kernels"]:
         raise Unsupported(

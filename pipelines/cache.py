@@ -1,33 +1,44 @@
-"""Compiled artifacts on disk, keyed by everything that decides their bytes."""
+"""Compiled artifacts on disk, keyed by everything that decides their bytes.
+
+There is no lock. An entry appears whole by a rename, carries a checksum, and may vanish at any time.
+"""
 
 import hashlib
 import os
+import re
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from iree.compiler import version as compiler_version
-
-from ..graph import Error
-from ..graph.files import write_atomically
+from .. import graph
+from ..graph import Error, InvalidInput
+from ..graph.files import PARTIAL_SUFFIX, read_file, write_atomically
+from ..graph.limits import CACHE_BYTES
 
 _DIGEST_BYTES = 32
+# The folder may be one that holds other files too, and those are never touched.
+_OWN_NAME = re.compile(rf"[0-9a-f]{{64}}\.entry|\.[0-9a-f]{{16}}{re.escape(PARTIAL_SUFFIX)}")
+_ABANDONED_SECONDS = 3600
 
 
 def cache_folder() -> Path:
     chosen = os.environ.get("LOWERDECK_CACHE")
     if chosen:
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lowerdeck")
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lowerdeck")
 
 
 @cache
 def _toolchain_digest() -> bytes:
     """The passes' source stands for lowerdeck's version, so a working copy never meets stale entries."""
-    digest = hashlib.sha256(compiler_version.VERSION.encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
+    from iree.compiler import version  # Clearing the cache needs no compiler.
+
+    digest = hashlib.sha256(version.VERSION.encode())
+    for package in (__file__, graph.__file__):
+        for source in sorted(Path(package).parent.rglob("*.py")):
+            digest.update(source.read_bytes())
     return digest.digest()
 
 
@@ -38,17 +49,59 @@ def cache_key(bytecode: bytes, settings: Iterable[str]) -> str:
     return digest.hexdigest()
 
 
+def _checksum(key: str, artifact: bytes) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(artifact)
+    return digest.digest()
+
+
 def fetch(key: str) -> bytes | None:
+    path = cache_folder() / f"{key}.entry"
     try:
-        entry = (cache_folder() / f"{key}.entry").read_bytes()
-    except OSError:
+        entry = read_file(path, CACHE_BYTES)
+    except Error:
         return None
+    with suppress(OSError):
+        os.utime(path)
     checksum, artifact = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return artifact if hashlib.sha256(artifact).digest() == checksum else None
+    return artifact if _checksum(key, artifact) == checksum else None
 
 
 def store(key: str, artifact: bytes) -> None:
+    room = CACHE_BYTES.value - len(artifact) - _DIGEST_BYTES
     # A cache that cannot be written costs time, and nothing else.
     with suppress(OSError, Error):
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(cache_folder() / f"{key}.entry", hashlib.sha256(artifact).digest() + artifact)
+        if room >= 0:
+            # Entries are native code, so nobody else may put one here.
+            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            _shrink_to(room)
+            write_atomically(cache_folder() / f"{key}.entry", _checksum(key, artifact) + artifact)
+
+
+def files() -> dict[Path, os.stat_result]:
+    """The entries and half-written files, least recently used first."""
+    found = {}
+    with suppress(OSError):
+        for path in cache_folder().iterdir():
+            with suppress(OSError):
+                if _OWN_NAME.fullmatch(path.name):
+                    found[path] = path.stat()
+    return dict(sorted(found.items(), key=lambda item: item[1].st_mtime_ns))
+
+
+def clear() -> None:
+    for path in files():
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise InvalidInput(f"cannot remove {path}: {error.strerror}") from None
+
+
+def _shrink_to(room: int) -> None:
+    found = files()
+    total = sum(status.st_size for status in found.values())
+    for path, status in found.items():
+        is_abandoned = status.st_mtime < time.time() - _ABANDONED_SECONDS
+        if is_abandoned if path.suffix == PARTIAL_SUFFIX else total > room:
+            path.unlink(missing_ok=True)
+            total -= status.st_size

@@ -4,10 +4,13 @@ import io
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from iree.compiler import ir
 
 from ..graph import BackendError
+from ..graph.files import make_folder, write_atomically
+from ..graph.limits import LOOP_ITERATIONS
 from ..graph.signature import ARTIFACT_FORMAT
 from . import cache
 from .ir.ops import Op, operations
@@ -36,6 +39,13 @@ class CompileOptions:
     kernels: bool = True
     use_cache: bool = True
     profile: bool = False
+    # The folder that gets the module as each pass, and each of IREE's phases, leaves it.
+    dump_ir: Path | None = None
+    iree_flags: tuple[str, ...] = ()
+
+    @property
+    def flags(self) -> list[str]:
+        return [*self.target.flags, *self.iree_flags]
 
     @property
     def isa(self) -> Isa | None:
@@ -75,26 +85,40 @@ def describe_artifact(module: ir.Module, options: CompileOptions) -> None:
 
 def compile_module(module: ir.Module, options: CompileOptions) -> bytes:
     """The module is lowered in place."""
-    key = cache.cache_key(
-        to_bytecode(module), [*options.target.flags, repr(options.isa), repr(options.profile)]
-    )
-    artifact = cache.fetch(key) if options.use_cache else None
+    settings = [options.isa, options.profile, LOOP_ITERATIONS.value]
+    key = cache.cache_key(to_bytecode(module), [*options.flags, *map(repr, settings)])
+    # A user's flag may read or write files, which the key knows nothing of.
+    use_cache = options.use_cache and not options.dump_ir and not options.iree_flags
+    artifact = cache.fetch(key) if use_cache else None
     if artifact is None:
         lower(module, options)
-        artifact = run_iree(to_bytecode(module), options.target.flags)
-        if options.use_cache:
+        dumps = [f"--dump-compilation-phases-to={options.dump_ir / 'iree'}"] if options.dump_ir else []
+        artifact = run_iree(to_bytecode(module), [*options.flags, *dumps], bool(options.iree_flags))
+        if use_cache:
             cache.store(key, artifact)
     return artifact
 
 
 def lower(module: ir.Module, options: CompileOptions) -> None:
     with module.context, module.operation.location:
-        for name, run in passes_for(options).items():
+        _dump(module, options.dump_ir, "00-imported")
+        for number, (name, run) in enumerate(passes_for(options).items(), 1):
             try:
                 run(module)
+                _dump(module, options.dump_ir, f"{number:02}-{name}")
                 module.operation.verify()
             except ir.MLIRError as error:
                 raise BackendError(f"pass {name} made invalid IR: {str(error)[:2000]}") from None
+
+
+def _dump(module: ir.Module, folder: Path | None, name: str) -> None:
+    if folder:
+        make_folder(folder)
+        write_atomically(folder / f"{name}.mlir", to_text(module).encode())
+
+
+def to_text(module: ir.Module) -> str:
+    return module.operation.get_asm(enable_debug_info=True, use_local_scope=True) + "\n"
 
 
 def to_bytecode(module: ir.Module) -> bytes:

@@ -1,15 +1,14 @@
 """Running `iree-compile`. It can crash or hang, so it gets a process of its own and a time limit."""
 
-import subprocess
-import tempfile
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from iree.compiler.tools.binaries import find_tool
 
 from ..graph import BackendError
+from ..graph.processes import workplace
+from ..graph.text import printable
 
-TIME_LIMIT_SECONDS = 900
 COMMON_FLAGS = (
     "--iree-input-type=none",
     # Weights are already folded and packed; IREE would start a second compiler to look for more.
@@ -20,18 +19,17 @@ COMMON_FLAGS = (
 )
 
 
-def run_iree(bytecode: bytes, flags: Sequence[str]) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="lowerdeck-") as folder:
-        output = Path(folder, "module.vmfb")
+def run_iree(bytecode: bytes, flags: Sequence[str], shows_output: bool = False) -> bytes:
+    with workplace() as place:
+        output = place.folder / "module.vmfb"
         command = [find_tool("iree-compile"), "-", "-o", str(output), *COMMON_FLAGS, *flags]
-        try:
-            finished = subprocess.run(
-                command, input=bytecode, capture_output=True, timeout=TIME_LIMIT_SECONDS
-            )
-        except subprocess.TimeoutExpired:
-            raise BackendError(f"iree-compile did not finish in {TIME_LIMIT_SECONDS} s") from None
+        finished = place.run("iree-compile", command, bytecode)
+        if shows_output:
+            sys.stderr.write(printable((finished.stdout + finished.stderr).decode(errors="replace")))
         if finished.returncode:
             raise BackendError(_describe_failure(finished.returncode, finished.stderr))
+        if not output.exists():
+            raise BackendError("iree-compile wrote no module")
         return output.read_bytes()
 
 

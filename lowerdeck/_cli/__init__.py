@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ..graph import Error
-from . import bench, check, compile, conformance, devices, inspect, run
+from . import bench, cache, check, compile, conformance, devices, inspect, run
 from .output import complain
 
 app = typer.Typer(
@@ -24,11 +24,15 @@ app.command("check")(check.check)
 app.command("bench")(bench.bench)
 app.command("conformance")(conformance.conformance)
 app.command("devices")(devices.devices)
+app.command("cache")(cache.cache)
 
 
 def main() -> None:
     try:
-        app(prog_name="lowerdeck")
+        try:
+            app(prog_name="lowerdeck")
+        finally:
+            sys.stdout.flush()
     except Error as error:
         complain(error)
         sys.exit(error.exit_status)
@@ -38,3 +42,8 @@ def main() -> None:
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python must not try to flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        # Files report their own errors, so this is nearly always standard output on a full disk.
+        complain(Error(str(error)))
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(Error.exit_status)

@@ -22,6 +22,8 @@ def bench(
     inputs: options.Inputs = None,
     target: options.Target = None,
     no_kernels: options.NoKernels = False,
+    dump_ir: options.DumpIr = None,
+    iree_flags: options.IreeFlags = None,
     threads: options.Threads = None,
     seconds: Annotated[float, typer.Option("--seconds", min=0, help="How long to measure.")] = 2.0,
     profile: Annotated[
@@ -36,6 +38,7 @@ def bench(
     """Measure latency, from numpy to numpy and on the device alone."""
     files = ArrayFiles(inputs)
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
+    settings = options.compile_settings(no_kernels, dump_ir, iree_flags)
     if profile:
         if no_kernels or (target or "cpu").partition(":")[0] != "cpu":
             raise InvalidInput(
@@ -43,9 +46,11 @@ def bench(
             )
         model = read_model(path, load)
         arrays = files.arrays(model.inputs) if files else random_inputs(model.inputs, seed)
-        _print_profile(profile_model(model, arrays, target or "cpu", threads or 1, seconds), as_json)
+        _print_profile(
+            profile_model(model, arrays, target or "cpu", threads or 1, seconds, **settings), as_json
+        )
         return
-    session = open_runner(path, load, target, not no_kernels, threads)
+    session = open_runner(path, load, target, settings, threads)
     if not isinstance(session, Session):
         raise InvalidInput("bench times compiled code, not the oracle")
     arrays = files.arrays(session.inputs) if files else random_inputs(session.inputs, seed)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .._compile import compile
+from .._compile import compile_with
 from .._model import read_model
 from ..graph.files import write_atomically
 from . import options
@@ -51,6 +51,8 @@ def compile_(
     ] = None,
     target: options.Target = None,
     no_kernels: options.NoKernels = False,
+    dump_ir: options.DumpIr = None,
+    iree_flags: options.IreeFlags = None,
     input_shapes: options.InputShapes = None,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
@@ -62,7 +64,9 @@ def compile_(
     destination = destination or Path(f"{path.resolve().stem}.vmfb")
     options.refuse_overwriting(destination, [path, *files.paths])
     model = read_model(path, options.load_options(input_shapes, outputs, random_weights, files.shapes))
-    artifact = compile(model, target or "cpu", kernels=not no_kernels)
+    artifact = compile_with(
+        model, target or "cpu", **options.compile_settings(no_kernels, dump_ir, iree_flags)
+    )
     artifact.save(destination)
     notes = artifact._signature.notes
     if as_json:

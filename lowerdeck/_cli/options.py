@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -35,6 +35,16 @@ Target = Annotated[
 NoKernels = Annotated[
     bool, typer.Option("--no-kernels", help="Take the portable path: no generated kernels.")
 ]
+DumpIr = Annotated[
+    Path | None, typer.Option("--dump-ir", metavar="DIR", help="Write the module after each pass here.")
+]
+IreeFlags = Annotated[
+    list[str] | None, typer.Option("--iree-flag", metavar="FLAG", help="A flag to pass to iree-compile.")
+]
+Reproducer = Annotated[
+    Path | None,
+    typer.Option("--reproducer", metavar="DIR", help="On a failure, write the smallest failing part here."),
+]
 Threads = Annotated[
     int | None, typer.Option("--threads", min=1, help="CPU threads; by default, as suits the graph.")
 ]
@@ -50,6 +60,17 @@ def load_options(
 ) -> LoadOptions:
     shapes = dict(map(_parse_shape, input_shapes or ()))
     return LoadOptions(shapes, shape_hints or {}, tuple(outputs or ()), random_weights)
+
+
+def compile_settings(no_kernels: bool, dump_ir: Path | None, iree_flags: list[str] | None) -> dict[str, Any]:
+    """The fields of the pipeline's CompileOptions that the user has set."""
+    for flag in iree_flags or ():
+        if not flag.startswith("-"):
+            raise InvalidInput(f"--iree-flag takes a whole flag, such as --iree-opt-level=O2, not {flag!r}")
+    settings = {"dump_ir": dump_ir, "iree_flags": tuple(iree_flags or ())}
+    return {key: value for key, value in settings.items() if value} | (
+        {"kernels": False} if no_kernels else {}
+    )
 
 
 def _parse_shape(option: str) -> tuple[str, Shape]:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,14 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ..graph import Error, TensorSpec
+from ..graph.text import one_line, printable
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STYLES = {"pass": "green", "mismatch": "bold red", "undefined": "yellow", "error": "bold red"}
 _UNWRAPPED_WIDTH = 10_000
-
-
-def printable(text: object) -> str:
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def say(text: object = "") -> None:
@@ -39,7 +34,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(cell), _STYLES.get(str(cell), "")) for cell in row))
+        table.add_row(*(Text(one_line(cell), _STYLES.get(str(cell), "")) for cell in row))
     Console(width=None if sys.stdout.isatty() else _UNWRAPPED_WIDTH).print(table)
 
 

@@ -34,6 +34,8 @@ def run(
     ] = None,
     target: options.Target = None,
     no_kernels: options.NoKernels = False,
+    dump_ir: options.DumpIr = None,
+    iree_flags: options.IreeFlags = None,
     threads: options.Threads = None,
     seed: options.Seed = 0,
     input_shapes: options.InputShapes = None,
@@ -45,7 +47,9 @@ def run(
     files = ArrayFiles(inputs)
     options.refuse_overwriting(destination, [path, *files.paths, *filter(None, [labels_file])])
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
-    runner = open_runner(path, load, target, not no_kernels, threads)
+    runner = open_runner(
+        path, load, target, options.compile_settings(no_kernels, dump_ir, iree_flags), threads
+    )
     notes = list(signature_of(runner).notes)
     if runner.inputs and not files:
         notes.append(f"no --inputs were given, so they are random (seed {seed})")

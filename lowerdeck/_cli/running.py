@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from .._check import ORACLE
-from .._compile import compile
+from .._compile import compile_with
 from .._model import Model, read_model
 from ..graph import InvalidInput, LoadOptions, Signature
 from ..runtime.artifact import is_artifact_file, read_artifact
@@ -13,12 +14,12 @@ from ..runtime.session import Session
 
 
 def open_runner(
-    path: Path, load: LoadOptions, target: str | None, kernels: bool, threads: int | None
+    path: Path, load: LoadOptions, target: str | None, settings: dict[str, Any], threads: int | None
 ) -> Session | Model:
     if is_artifact_file(path):
-        if not kernels or replace(load, shape_hints={}) != LoadOptions():
+        if settings or replace(load, shape_hints={}) != LoadOptions():
             raise InvalidInput(
-                f"{path} is already compiled: its shapes, outputs, weights and kernels are fixed"
+                f"{path} is already compiled: its shapes, outputs, weights, kernels and flags are fixed"
             )
         artifact = read_artifact(path)
         if target not in (None, artifact.target, artifact.target.partition(":")[0]):
@@ -29,7 +30,7 @@ def open_runner(
     target = resolve_target(target or "cpu")
     model = read_model(path, load)
     device_for(target)
-    return Session(compile(model, target, kernels=kernels), threads)
+    return Session(compile_with(model, target, **settings), threads)
 
 
 def signature_of(runner: Session | Model) -> Signature:

@@ -1,0 +1,75 @@
+"""Running a tool so that neither it nor its scratch files outlive us, however we end."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import BackendError
+from .limits import COMPILE_SECONDS
+
+_SHELL = "/bin/sh"
+# Its input ends when we do, even by SIGKILL. It leads the process group that the tool joins.
+_WATCHDOG = 'read _; rm -rf -- "$1"; kill -s KILL 0'
+
+
+class TimedOut(BackendError):
+    """A tool ran past the limit on compile time."""
+
+
+@dataclass(frozen=True)
+class Workplace:
+    folder: Path
+    group: int | None
+
+    def run(
+        self, name: str, command: Sequence[str], given: bytes = b""
+    ) -> subprocess.CompletedProcess[bytes]:
+        try:
+            return subprocess.run(
+                command,
+                input=given,
+                capture_output=True,
+                timeout=COMPILE_SECONDS.value,
+                env=os.environ | {"TMPDIR": str(self.folder)},
+                process_group=self.group,
+            )
+        except subprocess.TimeoutExpired:
+            raise TimedOut(f"{name} did not finish within {COMPILE_SECONDS}") from None
+
+
+@contextmanager
+def workplace() -> Iterator[Workplace]:
+    """A scratch folder, and a way to run tools in it. On leaving, whatever they started is killed."""
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix="lowerdeck-", ignore_cleanup_errors=True) as folder,
+            _watched_group(folder) as group,
+        ):
+            yield Workplace(Path(folder), group)
+    except OSError as error:
+        raise BackendError(f"cannot run the compiler: {error}") from None
+
+
+@contextmanager
+def _watched_group(folder: str) -> Iterator[int | None]:
+    if not os.access(_SHELL, os.X_OK):
+        yield None
+        return
+    with subprocess.Popen(
+        [_SHELL, "-c", _WATCHDOG, "watchdog", folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={"PATH": os.defpath},
+        process_group=0,
+    ) as watchdog:
+        try:
+            yield watchdog.pid
+        finally:
+            with suppress(OSError):
+                os.killpg(watchdog.pid, signal.SIGKILL)
