@@ -12,10 +12,23 @@ from ..ir.numbers import Num, index
 from ..ir.ops import Op, create, rewrite, type_of
 from ..windows import resize_sampling
 
+_RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tosa.reshape")
+_SLICES = ("tensor.extract_slice", "tosa.slice")
+
+
+def _indexable(source: ir.Value) -> ir.Value:
+    """IREE pulls a slice into the dispatch that indexes it, and then cannot always compile that."""
+    producer = source.owner
+    while getattr(producer, "OPERATION_NAME", None) in _RESHAPES:
+        producer = producer.operands[0].owner
+    if getattr(producer, "OPERATION_NAME", None) in _SLICES:
+        return create("util.optimization_barrier", [source], [source.type]).result
+    return source
+
 
 def _copy_from(op: Op, position: Callable[..., list[Num]]) -> ir.Value:
     """Each output element is the input's at `position` of its own, bit for bit."""
-    source, loops = op.operands[0], tensors.axes(op.output.rank)
+    source, loops = _indexable(op.operands[0]), tensors.axes(op.output.rank)
 
     def body() -> Num:
         at = position(*map(tensors.loop_index, range(len(loops))))
