@@ -45,20 +45,20 @@ def _if_positive(ops: Ops, x: Operand, otherwise: Operand) -> Operand:
     return ops.pointwise("select", ops.pointwise("greater", x, 0.0), x, otherwise)
 
 
-_ACTIVATIONS: dict[str | None, Callable[..., Operand]] = {
-    None: lambda ops, x, *_: x,
+_ACTIVATIONS: dict[str | None, Callable[[Ops, Operand, float, float], Operand]] = {
+    None: lambda ops, x, alpha, beta: x,
     "elu": _elu,
     "hard_sigmoid": lambda ops, x, alpha, beta: ops.clamp(_linear(ops, x, alpha, beta), 0, 1),
     "leaky_relu": _leaky_relu,
     "linear": _linear,
-    "relu": lambda ops, x, *_: ops.clamp(x, 0),
-    "sigmoid": lambda ops, x, *_: ops.pointwise("sigmoid", x),
+    "relu": lambda ops, x, alpha, beta: ops.clamp(x, 0),
+    "sigmoid": lambda ops, x, alpha, beta: ops.pointwise("sigmoid", x),
     "softplus": _softplus,
-    "softsign": lambda ops, x, *_: ops.multiply(
+    "softsign": lambda ops, x, alpha, beta: ops.multiply(
         x, ops.pointwise("reciprocal", ops.add(ops.pointwise("abs", x), 1.0))
     ),
-    "tanh": lambda ops, x, *_: ops.pointwise("tanh", x),
-    "thresholded_relu": lambda ops, x, alpha, _: ops.pointwise(
+    "tanh": lambda ops, x, alpha, beta: ops.pointwise("tanh", x),
+    "thresholded_relu": lambda ops, x, alpha, beta: ops.pointwise(
         "select", ops.pointwise("greater_equal", x, alpha), x, 0.0
     ),
 }

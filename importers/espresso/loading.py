@@ -68,6 +68,9 @@ class _Study:
         self._stored = _stored_weights(source.weights_file)
         shapes, self.notes = settle(source, options)
         self.walk = self._checked_walk(shapes)
+        blobs = {*source.inputs, *(top for entry in source.entries for top in entry.tops)}
+        # Only for its error, which suggests near names.
+        cut(self.walk.graph(()), [name for name in self.outputs if name not in blobs])
         self.findings = _needed(self.walk.findings, self.outputs)
         self.unsupported = [*source.unsupported, *(str(f.error) for f in self.findings if f.error)]
         unknown = [name for name in source.inputs if name not in shapes]

@@ -60,15 +60,12 @@ def read_bias(layer: Layer, channels: int) -> np.ndarray | None:
 def _dequantised(layer: Layer, key: str, shape: Shape, random: tuple[float, float]) -> np.ndarray:
     codes = layer.array(key, shape, (np.int8 if key.endswith("S8") else np.uint8,), random)
     per_channel = (shape[0],) + (1,) * (len(shape) - 1)
-    parameters = layer.parameters
     if key == "quantization_lut_weights_blob":
         layer.doubt(REPORTED, "8-bit weights are min + q * (max - min) / 255 for each output channel")
-        ranges = layer.array("quantization_ranges_blob", (2, *per_channel), F32, random)
-        scale, offset = (ranges[1] - ranges[0].astype(np.float64)) / 255, ranges[0]
-    else:
-        layer.doubt(REPORTED, "8-bit weights are q * scale + bias for each output channel")
-        scale = layer.array("weights.per_ch_qscale", per_channel, F32, random).astype(np.float64)
-        has_offset = layer.has("weights.per_ch_qbias")
-        offset = layer.array("weights.per_ch_qbias", per_channel, F32, random) if has_offset else 0
-    layer.parameters = parameters
-    return (codes * scale + offset).astype(np.float32) if layer.has_real_weights else codes
+        low, high = layer.array("quantization_ranges_blob", (2, *per_channel), F32, random)
+        return low + codes * ((high - low) / 255) if layer.has_real_weights else codes
+    layer.doubt(REPORTED, "8-bit weights are q * scale + bias for each output channel")
+    scale = layer.array("weights.per_ch_qscale", per_channel, F32, random)
+    has_offset = layer.has("weights.per_ch_qbias")
+    offset = layer.array("weights.per_ch_qbias", per_channel, F32, random) if has_offset else 0
+    return codes * scale + offset if layer.has_real_weights else codes

@@ -109,8 +109,8 @@ def is_number(value: object) -> bool:
 def _entry(index: int, layer: object) -> Entry:
     if not isinstance(layer, dict):
         raise InvalidModel(f"layer {index} is not an object")
-    fields = {"name": f"layer {index}", "bottom": ""} | layer
-    kind, name, bottom, top = texts = [fields.pop(key, None) for key in ("type", "name", "bottom", "top")]
+    fields: dict[str, Any] = {"name": f"layer {index}", "bottom": ""} | layer
+    kind, name, bottom, top = texts = [fields.pop(key, []) for key in ("type", "name", "bottom", "top")]
     for key, text in zip(("type", "name", "bottom", "top"), texts):
         if not isinstance(text, str) or text != text.encode("utf-8", "replace").decode():
             raise InvalidModel(f"layer {index} has no valid {key!r}")

@@ -13,18 +13,18 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
-_ACTIVATIONS: dict[str | None, Callable[..., np.ndarray]] = {
-    None: lambda x, *_: x,
-    "elu": lambda x, alpha, _: np.where(x > 0, x, alpha * np.expm1(x)),
+_ACTIVATIONS: dict[str | None, Callable[[np.ndarray, float, float], np.ndarray]] = {
+    None: lambda x, alpha, beta: x,
+    "elu": lambda x, alpha, beta: np.where(x > 0, x, alpha * np.expm1(x)),
     "hard_sigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
-    "leaky_relu": lambda x, alpha, _: np.where(x > 0, x, alpha * x),
+    "leaky_relu": lambda x, alpha, beta: np.where(x > 0, x, alpha * x),
     "linear": lambda x, alpha, beta: alpha * x + beta,
-    "relu": lambda x, *_: np.maximum(x, 0),
-    "sigmoid": lambda x, *_: sigmoid(x),
-    "softplus": lambda x, *_: np.logaddexp(x, 0),
-    "softsign": lambda x, *_: x / (1 + np.abs(x)),
-    "tanh": lambda x, *_: np.tanh(x),
-    "thresholded_relu": lambda x, alpha, _: np.where(_stored(x) >= alpha, x, 0),
+    "relu": lambda x, alpha, beta: np.maximum(x, 0),
+    "sigmoid": lambda x, alpha, beta: sigmoid(x),
+    "softplus": lambda x, alpha, beta: np.logaddexp(x, 0),
+    "softsign": lambda x, alpha, beta: x / (1 + np.abs(x)),
+    "tanh": lambda x, alpha, beta: np.tanh(x),
+    "thresholded_relu": lambda x, alpha, beta: np.where(_stored(x) >= alpha, x, 0),
 }
 _OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "abs": np.abs,
@@ -70,7 +70,7 @@ def elementwise(
     activation: str | None,
 ) -> np.ndarray:
     result = _OPERATIONS[function](x + eps if eps else x, *others, *operands)
-    return _ACTIVATIONS[activation](result.astype(np.float64, copy=False))
+    return _ACTIVATIONS[activation](result.astype(np.float64, copy=False), 1, 0)
 
 
 def preprocess(pixels: np.ndarray, *, scale: float, bias: Sequence[float]) -> np.ndarray:
