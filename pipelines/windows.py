@@ -1,6 +1,7 @@
 """The geometry of convolutions, pools and RESIZE, as both paths need it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +43,13 @@ def window_axes(op: Op) -> list[Axis]:
     before = op.get("pad", op.get("out_pad"))[::2]
     columns = zip(op.input.shape[1:-1], op.output.shape[1:-1], taps, op["stride"], dilation, before)
     return [Axis(*column) for column in columns]
+
+
+def padding_is_wasteful(window: Sequence[Axis]) -> bool:
+    """Whether a padded copy of the input would be mostly gaps between far-apart taps."""
+    padded = math.prod(axis.before + axis.size + axis.after for axis in window)
+    used = math.prod(max(axis.size, axis.outputs, axis.taps) for axis in window)
+    return padded > max(16 * used, 1 << 14)
 
 
 def tap_counts(window: list[Axis]) -> np.ndarray:

@@ -17,6 +17,8 @@ from .isa import Isa, call_intrinsic
 
 # What a kernel may keep on the stack. IREE's worker threads have 128 KiB.
 SCRATCH_BYTES = 64 << 10
+# Planners count the data; rounding, and a few vectors of sums, come on top.
+_SCRATCH_SLACK = 24 << 10
 _ALIGNMENT = 64
 NUMPY_KINDS = {
     "i8": np.int8,
@@ -97,7 +99,10 @@ class Kernel:
         self._constants = bytearray()
         self._constant_views: dict[str, Buffer] = {}
         self._known: dict[ir.Value, Buffer] = {}
+        self._temporaries: list[tuple[TensorType, Buffer]] = []
+        self._stack_left = SCRATCH_BYTES + _SCRATCH_SLACK
         self._workgroups = 1
+        self._group_id: Index = 0
         with ir.InsertionPoint.at_block_begin(library.module.body):
             self._executable = ir.Operation.create("stream.executable", regions=1)
         with ir.InsertionPoint(self._executable.regions[0].blocks.append()):
@@ -117,7 +122,9 @@ class Kernel:
         self._workgroups = int(np.prod(counts))
         with ir.InsertionPoint(self._body):
             dimension = ir.IntegerAttr.get(ir.IndexType.get(), 0)
-            group = emit("stream.dispatch.workgroup.id", [], "index", None, dimension=dimension)
+            self._group_id = group = emit(
+                "stream.dispatch.workgroup.id", [], "index", None, dimension=dimension
+            )
             start = call_intrinsic(self.isa.clock, [], "i64", None) if self._timed else None
             yield unravel(group, counts)
             if start is not None:
@@ -151,6 +158,13 @@ class Kernel:
         return self._constant_views[kind].shifted(origin)
 
     def scratch(self, kind: str, size: int) -> Buffer:
+        """Memory of the workgroup's own: on the stack while there is room, then in a temporary tensor."""
+        size += -size % _ALIGNMENT
+        if size * bits_of(kind) // 8 > self._stack_left:
+            whole = TensorType((self._workgroups, size), DType(kind))
+            self._temporaries.append((whole, self._bind(whole)))
+            return self._temporaries[-1][1].shifted(self._group_id * size)
+        self._stack_left -= size * bits_of(kind) // 8
         with ir.InsertionPoint(self._end_of_declarations):
             memory = create(
                 "memref.alloca",
@@ -178,16 +192,17 @@ class Kernel:
             bindings.append(list(self._constant_views.values()))
             for kind, view in self._constant_views.items():
                 view.memref.set_type(_memref_type(len(self._constants) * 8 // bits_of(kind), kind))
-        bindings += [[buffer] for _, buffer in self._outputs]
+        written = self._outputs + self._temporaries
+        bindings += [[buffer] for _, buffer in written]
         symbol = self._finish(bindings)
         call = create(
             "flow.dispatch",
             operands,
-            [mlir_type(result) for result, _ in self._outputs],
+            [mlir_type(result) for result, _ in written],
             entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([symbol, symbol])]),
             operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, len(operands), 0, 0]),
         )
-        results = list(call.results)
+        results = list(call.results)[: len(self._outputs)]
         if self._timed:
             self._library.timings.append(Timing(name, op, multiply_adds, results.pop()))
         return results

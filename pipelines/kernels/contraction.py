@@ -9,7 +9,7 @@ from iree.compiler import ir
 from ...graph import DType
 from ..ir.constants import constant_value
 from ..ir.ops import Op, producer, type_of
-from ..windows import Axis, window_axes
+from ..windows import Axis, padding_is_wasteful, window_axes
 from .control import ceil_div, strides_of
 from .fusion import KERNEL_DTYPES
 from .rescale import Bounds
@@ -102,7 +102,7 @@ class Contraction:
 
 
 def describe(op: Op) -> Contraction | None:
-    """None for what only the portable path takes: run-time zero points, bf16 and fp8."""
+    """None for what only the portable path takes: run-time zero points, bf16, fp8, and vast padding."""
     is_matmul = op.name == "tosa.matmul"
     zero_points = [0, 0] if op.input.dtype.is_float else [op.scalar(-2), op.scalar(-1)]
     weights, weight_type = op.constant(1), type_of(op.operands[1]).dtype
@@ -125,6 +125,8 @@ def describe(op: Op) -> Contraction | None:
     )
     if op.name == "tosa.transpose_conv2d":
         return _in_phases(found)
+    if padding_is_wasteful(window):
+        return None
     return found if is_matmul else _through_producer(found)
 
 

@@ -23,10 +23,10 @@ from .contraction import Contraction, flattened
 from .control import at_most, ceil_div, dot, fold, loop, piece_start, ravel, strides_of, unravel, when
 from .fusion import Group
 from .isa import FLOAT_DOT, LONG_DOT, Dot, Isa
-from .staging import Encoding, encoding_for, stage_tile, stage_whole
-from .sums import Bias
+from .staging import Encoding, encoding_for, stage_tile
+from .sums import Bias, multiply_tile
 from .tail import Tail
-from .tiling import Problem, Tiling, tile_dense
+from .tiling import Problem, tile_dense
 
 # This many products of an i16 and an i8 less its zero point cannot overflow 32 bits.
 _PRODUCTS_IN_32_BITS = 256
@@ -107,19 +107,10 @@ class DenseKernel:
             or self._encoding.offset != 0
             or self._run.length % product.group != 0
         )
-        tiling = self._tile(found)
-        if tiling is None:
-            found, self._staged = stage_whole(found, self._encoding, product.group), False
-            tiling = self._tile(found)
-        assert tiling is not None
-        self._found, self._tiling = found, tiling
-        self._blocks = Blocks(found.filters, tiling.vectors * kernel.isa.lanes)
-
-    def _tile(self, found: Contraction) -> Tiling | None:
         phases = found.weight_sets if found.spread else 1
         problem = Problem(
-            self._kernel.isa,
-            self._dot,
+            kernel.isa,
+            product,
             found.window,
             found.batch,
             found.channels,
@@ -127,7 +118,13 @@ class DenseKernel:
             self._staged,
             phases,
         )
-        return tile_dense(replace(problem, widest=found.filters) if self._weights_in_place else problem)
+        tiling = tile_dense(replace(problem, widest=found.filters) if self._weights_in_place else problem)
+        self._found, self._tiling = found, tiling
+        self._blocks = Blocks(found.filters, tiling.vectors * kernel.isa.lanes)
+
+    @property
+    def cycles(self) -> float:
+        return self._tiling.cycles
 
     def build(self) -> None:
         kernel, found, tiling = self._kernel, self._found, self._tiling
@@ -259,19 +256,7 @@ class DenseKernel:
 
         def multiply(taps: list[Index], step: Index, totals: list[Num]) -> list[Num]:
             at = block.shifted((ravel(taps, run.outer) * run.steps + step) * weights.step_stride)
-            size = lanes * run.group
-            columns = [at.load(vector * size, size).to(product.operand) for vector in range(len(start))]
-            offset = dot(taps, tap_strides) + step * run.group
-            updated = []
-            for pixel, row in enumerate(rows):
-                if run.group == 1:
-                    left = row.load(offset).broadcast(lanes)
-                else:
-                    left = vectors.repeat_group(row.load(offset, run.group), lanes)
-                updated += [
-                    product.step(totals[pixel * len(start) + v], left, w) for v, w in enumerate(columns)
-                ]
-            return updated
+            return multiply_tile(product, rows, dot(taps, tap_strides) + step * run.group, at, totals)
 
         def flushed(taps: list[Index], first: Index, totals: list[Num]) -> list[Num]:
             zeros = [literal(0, "i32", lanes)] * len(totals)

@@ -18,23 +18,18 @@ from .builder import Buffer, Kernel
 from .contraction import Contraction, Source
 from .control import at_most, ceil_div, clip, fold, loop, piece_start, ravel, when
 from .fusion import Group
-from .isa import FLOAT_DOT, Dot, Isa
+from .isa import FLOAT_DOT
 from .sums import Bias
 from .tail import Tail
-from .tiling import Problem, Tiling, column_step, staged_columns, tile_depthwise
+from .tiling import Problem, column_step, staged_columns, tile_depthwise
 
 _UNROLLED_STEPS = 9
 
 
-def _dot_for(isa: Isa, found: Contraction) -> Dot:
-    return FLOAT_DOT if found.is_float else isa.word_dot
-
-
-def depthwise_tiling(isa: Isa, found: Contraction) -> Tiling | None:
-    """None for what the portable path takes: run-time weights, sums past 32 bits, windows past the stack."""
-    if found.weights is None or (found.op.output.dtype is DType.INT48 and found.largest_sum() >= 1 << 31):
-        return None
-    return tile_depthwise(Problem(isa, _dot_for(isa, found), found.window, found.batch, 1, found.filters))
+def fits_depthwise_kernel(found: Contraction) -> bool:
+    """The portable path takes weights that come at run time, and sums past 32 bits."""
+    is_long = found.op.output.dtype is DType.INT48 and found.largest_sum() >= 1 << 31
+    return found.weights is not None and not is_long
 
 
 def _with_repeated_channels(found: Contraction) -> Contraction:
@@ -53,11 +48,10 @@ def _with_repeated_channels(found: Contraction) -> Contraction:
 
 class DepthwiseKernel:
     def __init__(self, kernel: Kernel, group: Group, found: Contraction) -> None:
-        tiling = depthwise_tiling(kernel.isa, found)
-        assert tiling is not None
+        self._dot = FLOAT_DOT if found.is_float else kernel.isa.word_dot
+        tiling = tile_depthwise(Problem(kernel.isa, self._dot, found.window, found.batch, 1, found.filters))
         self._kernel, self._group, self._tiling = kernel, group, tiling
         self._found = _with_repeated_channels(found)
-        self._dot = _dot_for(kernel.isa, found)
         self._rows, self._columns = found.window
         self._blocks = Blocks(found.filters, tiling.vectors * kernel.isa.lanes)
         self._cell = self._blocks.width * self._dot.group

@@ -6,7 +6,7 @@ memory: a convolution, a pool. The rest work in registers: pointwise ops, reshap
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from iree.compiler import ir
@@ -83,9 +83,7 @@ def _is_elementwise(op: Op) -> bool:
 class Fuser:
     """Forms groups among the ops of one block. `head_channels` is None for an op that cannot be a head."""
 
-    def __init__(
-        self, ops: list[Op], head_channels: Callable[[Op], int | None], own_loops: Mapping[str, object]
-    ):
+    def __init__(self, ops: list[Op], head_channels: Callable[[Op], int | None], own_loops: Collection[str]):
         self._free = {op.result: op for op in ops if len(op.operation.results) == 1}
         self._order = {value: position for position, value in enumerate(self._free)}
         self._head_channels, self._own_loops = head_channels, own_loops

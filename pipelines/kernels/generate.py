@@ -8,21 +8,22 @@ from ..windows import multiply_adds
 from .builder import Kernel, Library
 from .contraction import Contraction, describe
 from .dense import DenseKernel
-from .depthwise import DepthwiseKernel, depthwise_tiling
+from .depthwise import DepthwiseKernel, fits_depthwise_kernel
 from .fusion import Fuser, Group
 from .isa import Isa
 from .light_heads import light_head_channels
 from .lstm import replace_lstm
 from .profiling import return_timings
 from .rows import build_rows
+from .winograd import WinogradKernel, suits_winograd
 
-_CONTRACTIONS: dict[str, type[DenseKernel] | type[DepthwiseKernel]] = {
-    "tosa.conv2d": DenseKernel,
-    "tosa.conv3d": DenseKernel,
-    "tosa.depthwise_conv2d": DepthwiseKernel,
-    "tosa.matmul": DenseKernel,
-    "tosa.transpose_conv2d": DenseKernel,
-}
+_CONTRACTIONS = ("tosa.conv2d", "tosa.conv3d", "tosa.depthwise_conv2d", "tosa.matmul", "tosa.transpose_conv2d",)
+    "tosa.conv2d",
+    "tosa.conv3d",
+    "tosa.depthwise_conv2d",
+    "tosa.matmul",
+    "tosa.transpose_conv2d",
+)
 
 
 def generate_kernels(module: ir.Module, isa: Isa, profile: bool = False) -> None:
@@ -73,18 +74,19 @@ class _BlockRewriter:
             return light_head_channels(op)
         if op.result not in self._described:
             found = describe(op)
-            if (
-                found
-                and op.name == "tosa.depthwise_conv2d"
-                and not depthwise_tiling(self._library.isa, found)
-            ):
+            if found and op.name == "tosa.depthwise_conv2d" and not fits_depthwise_kernel(found):
                 found = None
             self._described[op.result] = found
         return op.output.shape[-1] if self._described[op.result] else None
 
     def _build(self, kernel: Kernel, group: Group) -> None:
         found = self._described.pop(group.head.result, None) if group.head else None
-        if found:
-            _CONTRACTIONS[found.op.name](kernel, group, found).build()
-        else:
+        if found is None:
             build_rows(kernel, group)
+        elif found.op.name == "tosa.depthwise_conv2d":
+            DepthwiseKernel(kernel, group, found).build()
+        else:
+            choices: list[DenseKernel | WinogradKernel] = [DenseKernel(kernel, group, found)]
+            if suits_winograd(found):
+                choices.append(WinogradKernel(kernel, group, found))
+            min(choices, key=lambda choice: choice.cycles).build()

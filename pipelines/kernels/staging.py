@@ -3,16 +3,13 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ...graph import DType, TensorType
-from ..ir import tensors
 from ..ir.numbers import Index, Num, index, literal
-from ..ir.ops import type_of
 from ..windows import Axis
 from .builder import Buffer, Kernel
-from .contraction import Contraction, Source
-from .control import ceil_div, clip, dot, loop, ravel, strides_of, when
+from .contraction import Contraction
+from .control import ceil_div, clip, dot, loop, ravel, when
 from .isa import Dot
 
 
@@ -99,24 +96,3 @@ def _fewest_valid_columns(axis: Axis, extent: int) -> int:
     firsts = (origin * axis.stride - axis.before for origin in origins)
     counts = (min(first + axis.span(extent), axis.size) - max(first, 0) for first in firsts)
     return min((count for count in counts if count > 0), default=1)
-
-
-def stage_whole(found: Contraction, encoding: Encoding, group: int) -> Contraction:
-    """For windows too large for the stack: portable ops prepare the whole input, to be read in place."""
-    sizes = [found.batch, *(axis.size for axis in found.window), found.channels]
-    staged = DType(encoding.kind)
-    source, strides = (
-        tensors.reshape(found.source.value, (type_of(found.source.value).size,)),
-        [*found.source.strides, 1],
-    )
-    values = tensors.tabulate(
-        TensorType(tuple(sizes), staged),
-        lambda *at: tensors.element(source, [dot(at, strides) + found.source.offset]) + encoding.offset,
-    )
-    amounts = [(0, 0), *((axis.before, axis.after) for axis in found.window), (0, 0)]
-    padded = tensors.pad(values, amounts, encoding.padding)
-    sizes = [size + sum(amount) for size, amount in zip(sizes, amounts)]
-    # The last group of products may read past the end.
-    padded = tensors.pad(tensors.reshape(padded, (math.prod(sizes),)), [(0, group - 1)], 0)
-    window = tuple(replace(axis, size=size, before=0) for axis, size in zip(found.window, sizes[1:]))
-    return replace(found, source=Source(padded, tuple(strides_of(sizes)[:-1])), window=window)

@@ -1,4 +1,4 @@
-"""Where a convolution's sums start, and what is added to them at the end."""
+"""A convolution's sums: where they start, one step of them, and what is added at the end."""
 
 import numpy as np
 
@@ -7,8 +7,26 @@ from ..ir.numbers import Index, Num, literal
 from ..ir.ops import type_of
 from . import vectors
 from .blocks import Blocks
-from .builder import Kernel
+from .builder import Buffer, Kernel
 from .contraction import Contraction
+from .isa import Dot
+
+
+def multiply_tile(
+    product: Dot, rows: list[Buffer], offset: Index, weights: Buffer, totals: list[Num]
+) -> list[Num]:
+    """One step for a register tile: each row's activation at `offset`, by each vector of weights."""
+    lanes, count = vectors.lanes_of(totals[0]), len(totals) // len(rows)
+    size = lanes * product.group
+    columns = [weights.load(vector * size, size).to(product.operand) for vector in range(count)]
+    updated = []
+    for pixel, row in enumerate(rows):
+        if product.group == 1:
+            left = row.load(offset).broadcast(lanes)
+        else:
+            left = vectors.repeat_group(row.load(offset, product.group), lanes)
+        updated += [product.step(totals[pixel * count + at], left, right) for at, right in enumerate(columns)]
+    return updated
 
 
 class Bias:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -31,6 +31,7 @@ class Tiling:
     pixels: int
     vectors: int
     blocks_each: int
+    cycles: float
 
 
 @dataclass(frozen=True)
@@ -83,14 +84,14 @@ def _shared(cycles: float, tiles: int, blocks: int, staging: float) -> tuple[flo
     return best
 
 
-def _register_tiles(problem: Problem) -> Iterator[tuple[int, int, float]]:
+def _register_tiles(problem: Problem, most_pixels: int) -> list[tuple[int, int, float]]:
     """Pixels, vectors, and the cycles that one step of the sum takes with them."""
     dot, registers = problem.dot, problem.isa.registers
     size = bits_of(dot.accumulator) // 32
     most_vectors = max(
         1, min(ceil_div(problem.filters, problem.isa.lanes), problem.widest // problem.isa.lanes)
     )
-    most_pixels = 12 if len(problem.window) == 1 else _MOST_ADDRESSES
+    tiles = []
     for vectors, pixels in itertools.product(range(1, min(most_vectors, 8) + 1), range(1, most_pixels + 1)):
         # With one pixel or one vector, nothing that is loaded is used twice.
         held = 1 + (vectors if pixels > 1 else 0) + (not dot.fused)
@@ -99,37 +100,77 @@ def _register_tiles(problem: Problem) -> Iterator[tuple[int, int, float]]:
             loads = pixels + vectors
             issued = products * (2 - dot.fused) + loads + 2
             # Loads are never quite free, and a sum that only just hides its latency stalls.
-            yield pixels, vectors, max(products / 2, loads / 2, issued / 5, dot.latency * 1.15) + loads / 16
+            step = max(products / 2, loads / 2, issued / 5, dot.latency * 1.15) + loads / 16
+            tiles.append((pixels, vectors, step))
+    return tiles
+
+
+def _scratch_cycles(footprint: int) -> float:
+    """Past the stack, each workgroup's scratch is memory of its own, which no cache holds yet."""
+    return footprint / 8 if footprint > SCRATCH_BYTES else 0
+
+
+def _streaming_cycles(weight_bytes: int) -> float:
+    return weight_bytes / (96 if weight_bytes < _L2_BYTES else 32) if weight_bytes > _L1_BYTES else 0
+
+
+def _rereading_cycles(touched: int) -> float:
+    """What a pass over a tile costs when its inputs, or its results, have left the nearer caches."""
+    return 0 if touched <= _L1_BYTES else touched / (256 if touched <= _L2_BYTES else 32)
+
+
+def _cheapest(candidates: Iterable[tuple[float, int, tuple[int, ...], int, int]]) -> Tiling:
+    cycles, blocks_each, extents, pixels, vectors = min(candidates)
+    return Tiling(extents, pixels, vectors, blocks_each, cycles)
 
 
 @lru_cache(maxsize=1024)
-def tile_dense(problem: Problem) -> Tiling | None:
-    """None if not even one pixel's inputs fit the scratch memory."""
+def tile_dense(problem: Problem) -> Tiling:
     terms = problem.channels * math.prod(axis.taps for axis in problem.window)
     steps = ceil_div(terms, problem.dot.group)
-    weight_bytes = terms * problem.filters * problem.phases * problem.item_bytes
-    registers = list(_register_tiles(problem))
-    best: tuple[float, Tiling | None] = (math.inf, None)
+    streaming = _streaming_cycles(terms * problem.filters * problem.phases * problem.item_bytes)
+    registers = _register_tiles(problem, 12 if len(problem.window) == 1 else _MOST_ADDRESSES)
+    candidates = []
     for extents, tiles in _tiles(problem):
         spans = [axis.span(extent) for axis, extent in zip(problem.window, extents)]
         footprint = math.prod(spans) * problem.channels * problem.item_bytes
-        if problem.staged and footprint > SCRATCH_BYTES:
-            continue
         area = math.prod(extents)
-        staging = footprint / 24 + 25 * math.prod(spans[:-1]) if problem.staged else 0
-        streaming = weight_bytes / (96 if weight_bytes < _L2_BYTES else 32) if weight_bytes > _L1_BYTES else 0
-        # What a pass over the tile costs when its inputs, or its results, have left the nearer caches.
-        touched = footprint + area * problem.filters // 2
-        rereading = 0 if touched <= _L1_BYTES else touched / (256 if touched <= _L2_BYTES else 32)
+        staging = footprint / 24 + 25 * math.prod(spans[:-1]) + _scratch_cycles(footprint)
+        rereading = _rereading_cycles(footprint + area * problem.filters // 2)
         for pixels, vectors, step in registers:
-            if pixels > area:
-                continue
-            blocks = ceil_div(problem.filters, vectors * problem.isa.lanes) * problem.phases
-            each_pass = ceil_div(area, pixels) * (steps * step + 3 * pixels * vectors + 12) + rereading + 10
-            cost, blocks_each = _shared(blocks * each_pass + streaming, tiles, blocks, staging)
-            if cost < best[0]:
-                best = cost, Tiling(extents, pixels, vectors, blocks_each)
-    return best[1]
+            if pixels <= area:
+                blocks = ceil_div(problem.filters, vectors * problem.isa.lanes) * problem.phases
+                each_pass = (
+                    ceil_div(area, pixels) * (steps * step + 3 * pixels * vectors + 12) + rereading + 10
+                )
+                shared = _shared(blocks * each_pass + streaming, tiles, blocks, staging * problem.staged)
+                candidates.append((*shared, extents, pixels, vectors))
+    return _cheapest(candidates)
+
+
+@lru_cache(maxsize=1024)
+def tile_winograd(problem: Problem) -> Tiling:
+    """Here the registers' `pixels` are squares of four outputs, each summed at 16 points."""
+    steps = ceil_div(problem.channels, problem.dot.group)
+    pixel_bytes = problem.channels * problem.item_bytes
+    streaming = _streaming_cycles(16 * problem.filters * pixel_bytes)
+    registers = _register_tiles(problem, 12)
+    candidates = []
+    for (height, width), tiles in _tiles(problem):
+        if min(height, width) < 2:
+            continue
+        squares = ceil_div(height, 2) * ceil_div(width, 2)
+        staged, transformed = (height + 2) * (width + 2) * pixel_bytes, 16 * squares * pixel_bytes
+        staging = staged / 24 + 25 * height + transformed / (4 * problem.isa.lanes) * 1.5
+        staging += _scratch_cycles(staged + transformed)
+        for pixels, vectors, step in registers:
+            if pixels <= squares:
+                blocks = ceil_div(problem.filters, vectors * problem.isa.lanes)
+                strip = 16 * (steps * step + pixels * vectors + 6) + 28 * pixels * vectors
+                each_pass = ceil_div(squares, pixels) * strip + 2 * _rereading_cycles(transformed)
+                shared = _shared(blocks * each_pass + streaming, tiles, blocks, staging)
+                candidates.append((*shared, (height, width), pixels, vectors))
+    return _cheapest(candidates)
 
 
 def column_step(axis: Axis, group: int) -> int:
@@ -143,17 +184,15 @@ def staged_columns(axis: Axis, extent: int, group: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def tile_depthwise(problem: Problem) -> Tiling | None:
+def tile_depthwise(problem: Problem) -> Tiling:
     rows, columns = problem.window
     lanes, group = problem.isa.lanes, problem.dot.group
     steps = rows.taps * ceil_div(columns.taps, group)
-    accumulators = problem.isa.registers * 5 // 8
-    best: tuple[float, Tiling | None] = (math.inf, None)
+    accumulators = problem.isa.registers // 2
+    candidates = []
     for (extents, tiles), vectors in itertools.product(_tiles(problem), (2, 1)):
         height, width = rows.span(extents[0]), staged_columns(columns, extents[1], group)
         footprint = height * width * vectors * lanes * group * problem.item_bytes
-        if footprint > SCRATCH_BYTES:
-            continue
         blocks = ceil_div(problem.filters, vectors * lanes)
         staging = height * (width * (vectors + 0.5) + 12) + (footprint / 24 if footprint > _L1_BYTES else 0)
         # Each block reads a sliver of every input pixel, so all of the tile's input should stay in cache.
@@ -161,11 +200,12 @@ def tile_depthwise(problem: Problem) -> Tiling | None:
             height * columns.span(extents[1]) * problem.filters * (4 if problem.dot.operand == "f32" else 1)
         )
         staging *= 1 if touched <= _L2_BYTES else 2
+        # With one vector, narrowing the results fills only half of each instruction.
+        finishing = 2.5 * vectors + 2
         for pixels in range(1, min(extents[1], accumulators // vectors) + 1):
             step = max(pixels * vectors / 2 + vectors / 2, problem.dot.latency / 2)
-            tile = steps * step + pixels * (2.5 * vectors + 1) + 6
+            tile = steps * step + pixels * finishing + 6
             each_pass = extents[0] * (ceil_div(extents[1], pixels) * tile + 4) + staging + 20
-            cost, blocks_each = _shared(blocks * each_pass, tiles, blocks, footprint / 32)
-            if cost < best[0]:
-                best = cost, Tiling(extents, pixels, vectors, blocks_each)
-    return best[1]
+            shared = _shared(blocks * each_pass, tiles, blocks, footprint / 32 + _scratch_cycles(footprint))
+            candidates.append((*shared, extents, pixels, vectors))
+    return _cheapest(candidates)

@@ -3,7 +3,6 @@
 Floats sum in f32 whatever the accumulator's declared type, and round once.
 """
 
-import math
 import operator
 from collections.abc import Sequence
 
@@ -16,10 +15,7 @@ from ..ir import tensors
 from ..ir.constants import constant_value, tensor_constant, uniform_value
 from ..ir.numbers import Num
 from ..ir.ops import Op, rewrite, type_of
-from ..windows import Axis, window_axes
-
-# A padded copy this many times the data that the sums touch is mostly gaps between far-apart taps.
-_WASTEFUL_PADDING = 16
+from ..windows import Axis, padding_is_wasteful, window_axes
 
 
 def centred(value: ir.Value, zero_point: ir.Value) -> ir.Value:
@@ -70,7 +66,7 @@ def _convolution(op: Op) -> ir.Value:
         sums, weight_axes = (_zeros(op.output.shape, op), [*pixel, filter_]), [*taps, channel, filter_]
 
     transposed = op.name == "tosa.transpose_conv2d"
-    if transposed or _padding_is_wasteful(window):
+    if transposed or padding_is_wasteful(window):
 
         def gather(weight: Num, total: Num) -> Num:
             positions = [tensors.loop_index(ir.AffineDimExpr(e).position) for e in (*pixel, *taps, channel)]
@@ -92,11 +88,6 @@ def window_expressions(
     window: Sequence[Axis], outputs: Sequence[ir.AffineExpr], taps: Sequence[ir.AffineExpr]
 ) -> list[ir.AffineExpr]:
     return [o * axis.stride + k * axis.dilation for axis, o, k in zip(window, outputs, taps)]
-
-
-def _padding_is_wasteful(window: Sequence[Axis]) -> bool:
-    padded = math.prod(axis.before + axis.size + axis.after for axis in window)
-    return padded > _WASTEFUL_PADDING * math.prod(max(axis.size, axis.outputs, axis.taps) for axis in window)
 
 
 def _tap(source: ir.Value, window: Sequence[Axis], loops: Sequence[Num], transposed: bool) -> tuple[Num, Num]:
