@@ -17,7 +17,7 @@ from .profiling import return_timings
 from .rows import build_rows
 from .winograd import WinogradKernel, suits_winograd
 
-_CONTRACTIONS = ("tosa.conv2d", "tosa.conv3d", "tosa.depthwise_conv2d", "tosa.matmul", "tosa.transpose_conv2d",)
+_CONTRACTIONS = (
     "tosa.conv2d",
     "tosa.conv3d",
     "tosa.depthwise_conv2d",
