@@ -42,6 +42,8 @@ def fit_array(spec: TensorSpec, value: Any) -> np.ndarray:
                 f"input {spec.name!r} has shape {list(array.shape)}, but the model takes {list(spec.shape)}"
             )
         array = array.reshape(spec.shape)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype != spec.dtype:
         array = _converted(spec, array)
     check_values(spec, array)
@@ -94,9 +96,11 @@ def _converted(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
     else:
         changed = (back != wide) & ~(np.isnan(back) & np.isnan(wide))
     if changed.any():
+        hint = f"; the graph reads its bits as unsigned, so pass array.view(np.{spec.dtype})"
+        hint *= spec.unsigned_bits and array.dtype == f"u{spec.dtype.itemsize}"
         raise InvalidInput(
             f"input {spec.name!r} holds {array[changed].flat[0]} ({array.dtype}), "
-            f"which does not fit its type, {spec.element}"
+            f"which does not fit its type, {spec.element}{hint}"
         )
     return converted
 

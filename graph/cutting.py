@@ -1,18 +1,15 @@
 """Taking part of a graph."""
 
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from .errors import InvalidInput
 from .nodes import Graph, Node
 
 
-def cut(graph: Graph, outputs: Sequence[str], given: Collection[str] = ()) -> Graph:
-    """The nodes that compute `outputs`. Tensors in `given` become inputs where they are needed.
-
-    The graph's own inputs stay, used or not, so that the same arrays still fit.
-    """
+def cut(graph: Graph, outputs: Sequence[str]) -> Graph:
+    """The nodes that compute `outputs`. The inputs stay, used or not, so that the same arrays still fit."""
     produced = {name for node in graph.nodes for name in node.outputs}
     for name in outputs:
         if name not in produced and name not in graph.inputs and name not in graph.constants:
@@ -22,20 +19,26 @@ def cut(graph: Graph, outputs: Sequence[str], given: Collection[str] = ()) -> Gr
     needed = set(outputs)
     kept = []
     for node in reversed(graph.nodes):
-        if _writes_state(node) or any(name in needed and name not in given for name in node.outputs):
+        if _writes_state(node) or needed.intersection(node.outputs):
             kept.append(node)
             needed.update(node.inputs)
-    computed = {name for node in kept for name in node.outputs}
-    new_inputs = [name for name in given if name in needed and name in produced and name not in computed]
     return replace(
         graph,
         nodes=tuple(reversed(kept)),
-        inputs=(*graph.inputs, *new_inputs),
         outputs=tuple(outputs),
         constants={name: value for name, value in graph.constants.items() if name in needed},
     )
 
 
+def nested_graphs(node: Node) -> list[Graph]:
+    return [value for value in node.attributes.values() if isinstance(value, Graph)]
+
+
+def touches_state(node: Node) -> bool:
+    inner_nodes = (inner for graph in nested_graphs(node) for inner in graph.nodes)
+    return node.op.startswith("VARIABLE") or any(map(touches_state, inner_nodes))
+
+
 def _writes_state(node: Node) -> bool:
-    nested = (value for value in node.attributes.values() if isinstance(value, Graph))
-    return not node.outputs or any(_writes_state(inner) for graph in nested for inner in graph.nodes)
+    inner_nodes = (inner for graph in nested_graphs(node) for inner in graph.nodes)
+    return not node.outputs or any(map(_writes_state, inner_nodes))

@@ -3,6 +3,8 @@
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import InvalidInput
@@ -10,10 +12,29 @@ from .limits import FILE_BYTES, Limit
 
 PARTIAL_SUFFIX = ".partial"
 _PIECE_BYTES = 16 << 20
+# One set for each command under way: the files that it has read.
+_inputs: list[set[str]] = []
+
+
+@contextmanager
+def protecting_inputs() -> Iterator[None]:
+    """Inside, no file that was read is written. A model may name files that its user never did."""
+    _inputs.append(set())
+    try:
+        yield
+    finally:
+        _inputs.pop()
+
+
+def refuse_if_input(path: Path) -> None:
+    if any(os.path.realpath(path) in read for read in _inputs):
+        raise InvalidInput(f"{path} is an input of this command, and will not be overwritten")
 
 
 def read_file(path: Path, limit: Limit = FILE_BYTES) -> bytes:
     """The caller names the file in errors, with `blaming`."""
+    for read in _inputs:
+        read.add(os.path.realpath(path))
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -35,6 +56,7 @@ def write_atomically(path: Path, content: bytes) -> None:
             # A device or a pipe, such as /dev/stdout, must not be replaced.
             path.write_bytes(content)
             return
+        refuse_if_input(path)
         destination = Path(os.path.realpath(path))
         partial = destination.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
         try:

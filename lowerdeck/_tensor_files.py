@@ -1,7 +1,9 @@
 """Arrays in files: `.npz`, `.npy` and the conformance suite's JSON, each told by its content."""
 
 import io
-import json
+import math
+import re
+import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -10,64 +12,150 @@ from tokenize import TokenError
 
 import numpy as np
 
-from .graph import InvalidInput
+from .graph import DType, InvalidInput, limits
 from .graph.errors import blaming
-from .graph.files import write_atomically
+from .graph.files import read_file, write_atomically
+from .graph.text import decode, parse_json
 
-_DAMAGE = (ValueError, TypeError, EOFError, OverflowError, SyntaxError, TokenError, RuntimeError)
+_DAMAGE = (ValueError, TypeError, EOFError, OverflowError, SyntaxError, TokenError, RuntimeError, LookupError)
+_NPY_MAGIC = b"\x93NUMPY"
+_NPY_HEADER_BYTES = 1 << 14
+_JSON_TYPES = {
+    str(dtype): dtype
+    for dtype in [*(element.numpy for element in DType), *map(np.dtype, ("uint32", "uint64", "float64"))]
+}
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray] | np.ndarray:
     """Arrays by name, or the one array of a file that has no names."""
     with blaming(path):
-        try:
-            content = path.read_bytes()
-            if content.startswith(b"PK"):
-                return _read_archive(content)
-            return _read_npy(content) if content.startswith(b"\x93NUMPY") else _read_json(content)
-        except OSError as error:
-            raise InvalidInput(f"cannot read it: {error.strerror or error}") from None
-        except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
-            raise InvalidInput(f"cannot read its arrays: {error}") from None
+        return parse_arrays(read_file(path))
+
+
+def parse_arrays(content: bytes) -> dict[str, np.ndarray] | np.ndarray:
+    try:
+        if content.startswith(b"PK"):
+            return _read_archive(content)
+        return _read_npy(content) if content.startswith(_NPY_MAGIC) else _read_json(content)
+    except (*_DAMAGE, OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise InvalidInput(f"cannot read its arrays: {error}") from None
 
 
 def _read_npy(content: bytes) -> np.ndarray:
-    array = np.load(io.BytesIO(content), allow_pickle=False)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    """The header's claims are checked against the file's size, so nothing is allocated on its word."""
+    # numpy writes float8_e5m2 under a name that it cannot read.
+    head = io.BytesIO(content[:_NPY_HEADER_BYTES].replace(b"'<f1'", b"'|V1'", 1))
+    is_first_version = np.lib.format.read_magic(head) == (1, 0)
+    read_header = (
+        np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    )
+    with warnings.catch_warnings(action="ignore"):
+        shape, is_fortran, dtype = read_header(head)
+    if dtype.hasobject:
+        raise InvalidInput("it holds pickled Python objects, which are never loaded; save a numeric array")
+    count, stored = math.prod(shape), len(content) - head.tell()
+    if min(shape, default=0) < 0 or not dtype.itemsize or count * dtype.itemsize != stored:
+        raise InvalidInput(f"its header says {dtype}{list(shape)}, but {stored} bytes of data follow")
+    array = np.frombuffer(content, dtype, count, head.tell()).reshape(shape, order="F" if is_fortran else "C")
+    return array.astype(dtype.newbyteorder("="), order="C")
 
 
 def _read_archive(content: bytes) -> dict[str, np.ndarray]:
+    arrays = {}
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        return {name.removesuffix(".npy"): _read_npy(archive.read(name)) for name in archive.namelist()}
+        entries = [e for e in archive.infolist() if not e.is_dir() and not e.filename.startswith("__MACOSX/")]
+        unpacked = sum(entry.file_size for entry in entries)
+        if unpacked > len(content):
+            limits.UNPACKED_BYTES.check(unpacked, f"its content, {unpacked:,} bytes,")
+        for entry in entries:
+            name = entry.filename.removesuffix(".npy")
+            with blaming(repr(name)):
+                if name in arrays:
+                    raise InvalidInput("is stored twice")
+                arrays[name] = _read_npy(_unpacked(archive, entry))
+    return arrays
+
+
+def _unpacked(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
+    # Python unpacks the other methods without a bound.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise InvalidInput("is compressed in a way that numpy does not write; use np.savez_compressed")
+    with archive.open(entry) as file:
+        content = file.read(entry.file_size)
+    if not content.startswith(_NPY_MAGIC):
+        raise InvalidInput("is not an .npy array, so this archive is not an .npz")
+    return content
 
 
 def _read_json(content: bytes) -> np.ndarray:
-    try:
-        tensor = json.loads(content)
-    except ValueError:
-        tensor = None
+    tensor = None
+    if decode(content[:_NPY_HEADER_BYTES], "replace").lstrip().startswith(("{", "/")):
+        limits.TEXT_BYTES.check(len(content), f"its size, {len(content):,} bytes,")
+        tensor = parse_json(content)
     if not isinstance(tensor, dict) or "data" not in tensor:
         raise InvalidInput('not an .npz, an .npy, an image, or JSON of the form {"type": ..., "data": ...}')
-    return np.array(tensor["data"])
+    if unknown := tensor.keys() - {"type", "data"}:
+        raise InvalidInput(f'the key {min(unknown)!r} is unknown: a tensor has "type" and "data"')
+    _refuse_other_than_numbers(tensor["data"])
+    array = np.array(tensor["data"])
+    if array.dtype.hasobject:
+        raise InvalidInput('"data" holds an integer of more than 64 bits')
+    return _typed(array, tensor["type"]) if "type" in tensor else array
+
+
+def _refuse_other_than_numbers(data: object) -> None:
+    """Before numpy sees them: it would make every element as wide as the longest string."""
+    level = [data]
+    while level:
+        if not set(map(type, level)) <= {list, bool, int, float}:
+            odd = next(value for value in level if not isinstance(value, list | int | float))
+            raise InvalidInput(f'"data" holds {repr(odd)[:40]}, which is not a number')
+        level = [value for row in level if isinstance(row, list) for value in row]
+
+
+def _typed(array: np.ndarray, name: object) -> np.ndarray:
+    if not isinstance(name, str) or name not in _JSON_TYPES:
+        raise InvalidInput(f"the type {name!r} is none of {', '.join(_JSON_TYPES)}")
+    with np.errstate(all="ignore"):
+        typed = array.astype(_JSON_TYPES[name])
+    if "float" in name:
+        changed = np.isfinite(array) & ~np.isfinite(typed) | np.isinf(array) & ~np.isinf(typed)
+    else:
+        changed = typed != array
+    if changed.any():
+        raise InvalidInput(f"it holds {array[changed].flat[0]}, which does not fit its stated type, {name}")
+    return typed
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    buffer = io.BytesIO()
-    if path.suffix.lower() == ".npy":
-        if len(arrays) != 1:
-            raise InvalidInput(f"{path}: an .npy holds one array, and there are {len(arrays)}; write an .npz")
-        _write_npy(buffer, next(iter(arrays.values())))
+    if path.suffix.lower() != ".npy":
+        write_atomically(path, archive_bytes(arrays))
+    elif len(arrays) == 1:
+        write_atomically(path, _npy_bytes(next(iter(arrays.values()))))
     else:
-        # np.savez takes names as keywords, and a tensor may be called `file`.
-        with zipfile.ZipFile(buffer, "w") as archive:
-            for name, array in arrays.items():
-                entry = io.BytesIO()
-                _write_npy(entry, array)
-                archive.writestr(f"{name}.npy", entry.getvalue())
-    write_atomically(path, buffer.getvalue())
+        raise InvalidInput(f"{path}: an .npy holds one array, and there are {len(arrays)}; write an .npz")
 
 
-def _write_npy(file: io.BytesIO, array: np.ndarray) -> None:
+def archive_bytes(arrays: Mapping[str, np.ndarray]) -> bytes:
+    buffer = io.BytesIO()
+    # np.savez takes names as keywords, and a tensor may be called `file`.
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in arrays.items():
+            archive.writestr(f"{_entry_name(name)}.npy", _npy_bytes(array))
+    return buffer.getvalue()
+
+
+def _entry_name(name: str) -> str:
+    """A zip archive cannot hold every name, and one that is unpacked must not lead out of its folder."""
+    usable = name.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    if len(usable.encode()) > 0xFF00:
+        raise InvalidInput(f"the name {name[:40]!r}... is too long for an .npz")
+    return re.sub(r"(?:^|(?<=[/\\]))\.\.(?=[/\\])", "%2E%2E", usable)
+
+
+def _npy_bytes(array: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
     # numpy cannot read back the name that it would give to some of ml_dtypes' types.
     is_extension = array.dtype.type.__module__ != "numpy"
-    np.save(file, array.view(f"V{array.itemsize}") if is_extension else array, allow_pickle=False)
+    np.save(buffer, array.view(f"V{array.itemsize}") if is_extension else array, allow_pickle=False)
+    return buffer.getvalue()

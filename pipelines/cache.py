@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .. import graph
 from ..graph import Error, InvalidInput
-from ..graph.files import PARTIAL_SUFFIX, read_file, write_atomically
+from ..graph.files import PARTIAL_SUFFIX, write_atomically
 from ..graph.limits import CACHE_BYTES
 
 _DIGEST_BYTES = 32
@@ -58,8 +58,8 @@ def _checksum(key: str, artifact: bytes) -> bytes:
 def fetch(key: str) -> bytes | None:
     path = cache_folder() / f"{key}.entry"
     try:
-        entry = read_file(path, CACHE_BYTES)
-    except Error:
+        entry = path.read_bytes()
+    except OSError:
         return None
     with suppress(OSError):
         os.utime(path)

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from ..graph import Error
+from ..graph.files import protecting_inputs
 from . import bench, cache, check, compile, conformance, devices, inspect, run
 from .output import complain
 
@@ -30,7 +31,8 @@ app.command("cache")(cache.cache)
 def main() -> None:
     try:
         try:
-            app(prog_name="lowerdeck")
+            with protecting_inputs():
+                app(prog_name="lowerdeck")
         finally:
             sys.stdout.flush()
     except Error as error:

@@ -1,18 +1,19 @@
 """`lowerdeck check`."""
 
-from dataclasses import asdict
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from .. import _check
-from .._check import Report
+from .._check import ORACLE, CheckOptions, Report, check_with
+from .._html_report import html_report
 from .._model import read_model
 from ..graph import Error, UndefinedResult
+from ..graph.files import write_atomically
 from . import options
 from .inputs import ArrayFiles
-from .output import complain, print_json, print_table, say
+from .output import complain, note, print_json, print_table, say
 
 _EXIT_STATUS = {"pass": 0, "mismatch": 1, "undefined": UndefinedResult.exit_status}
 
@@ -28,7 +29,16 @@ def check(
         list[str] | None,
         typer.Option("--expected", metavar="[NAME=]FILE", help="Known results for --inputs."),
     ] = None,
+    every_op: Annotated[
+        bool, typer.Option("--every-op", help="Judge each op too, even if the outputs agree.")
+    ] = False,
+    reproducer: options.Reproducer = None,
+    page: Annotated[
+        Path | None, typer.Option("--report", metavar="FILE", help="Write an HTML page. Implies --every-op.")
+    ] = None,
     no_kernels: options.NoKernels = False,
+    dump_ir: options.DumpIr = None,
+    iree_flags: options.IreeFlags = None,
     seed: options.Seed = 0,
     input_shapes: options.InputShapes = None,
     outputs: options.Outputs = None,
@@ -38,31 +48,38 @@ def check(
     """Compare compiled results with the numpy oracle's, and both with --expected."""
     given, known = ArrayFiles(inputs), ArrayFiles(expected)
     load = options.load_options(input_shapes, outputs, random_weights, given.shapes)
+    options.refuse_overwriting(page, [*paths, *given.paths, *known.paths])
+    targets = list(dict.fromkeys(targets or ["cpu"]))
+    is_one_of_many = len(paths) * len(targets) > 1
     reports: list[Report] = []
     failures: list[Error] = []
-    for path in paths:
+    for number, path in enumerate(paths, 1):
         try:
             model = read_model(path, load)
         except Error as error:
             failures.append(error)
             continue
-        for target in targets or ["cpu"]:
+        for target in targets:
+            own = re.sub(r"[^\w.-]", "_", f"{number}-{path.name[:80]}-{target}") * is_one_of_many
+            settings = options.compile_settings(no_kernels, dump_ir and dump_ir / own, iree_flags)
+            chosen = CheckOptions(
+                seed, settings, every_op or bool(page), reproducer and reproducer / own, note
+            )
             try:
-                report = _check.check(
-                    model,
-                    target,
-                    inputs=given.arrays(model.inputs) if given else None,
-                    expected=known.arrays(model.outputs) if known else None,
-                    seed=seed,
-                    kernels=not no_kernels,
-                )
-                reports.append(report)
+                arrays = given.arrays(model.inputs) if given else None
+                results = known.arrays(model.outputs) if known else None
+                reports.append(check_with(model, target, arrays, results, chosen))
             except Error as error:
                 failures.append(error)
+    if page:
+        try:
+            write_atomically(page, html_report(reports, failures).encode())
+        except Error as error:
+            failures.append(error)
     status = exit_status([*reports, *failures])
     if as_json:
         errors = [str(error) for error in failures]
-        print_json({"ok": not status, "reports": list(map(_as_data, reports)), "errors": errors})
+        print_json({"ok": not status, "reports": [r._as_data() for r in reports], "errors": errors})
     elif reports:
         _print_reports(reports)
     for failure in failures:
@@ -76,27 +93,19 @@ def exit_status(outcomes: list[Report | Error]) -> int:
     return 1 if 1 in statuses else max(statuses)
 
 
-def _as_data(report: Report) -> dict[str, Any]:
-    return {"ok": report.ok, "verdict": report.verdict, **asdict(report)}
-
-
 def _print_reports(reports: list[Report]) -> None:
     rows: list[tuple[object, ...]] = []
     for report in reports:
         if report.undefined:
             rows.append((report.model, "", report.target, "", "", "undefined"))
         for c in report.comparisons:
-            error = (
-                f"{c.error:.1e} (limit {c.tolerance:.0e})"
-                if c.tolerance
-                else f"{c.wrong} of {c.elements} differ"
-            )
-            rows.append(
-                (report.model, c.tensor, c.source, c.reference, error, "pass" if c.ok else "mismatch")
-            )
+            rows.append((report.model, c.tensor, c.source, c.reference, c.amount, c.verdict))
+        if report.steps:
+            rows.append((report.model, "(every op)", report.target, ORACLE, *report._ops_summary()))
     print_table(("model", "tensor", "result of", "against", "error", "verdict"), rows)
     for report in reports:
         if not report.ok:
             say(f"\n{report}")
-    for line in dict.fromkeys(line for report in reports if report.ok for line in report.notes):
-        say(f"note: {line}")
+    for report in reports:
+        for line in report.notes if report.ok else ():
+            say(f"note: {f'{report.model} on {report.target}: ' * (len(reports) > 1)}{line}")

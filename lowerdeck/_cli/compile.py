@@ -8,6 +8,7 @@ import typer
 
 from .._compile import compile_with
 from .._model import read_model
+from .._reproducer import reproducing_failures
 from ..graph.files import write_atomically
 from . import options
 from .inputs import ArrayFiles
@@ -53,6 +54,7 @@ def compile_(
     no_kernels: options.NoKernels = False,
     dump_ir: options.DumpIr = None,
     iree_flags: options.IreeFlags = None,
+    reproducer: options.Reproducer = None,
     input_shapes: options.InputShapes = None,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
@@ -64,9 +66,10 @@ def compile_(
     destination = destination or Path(f"{path.resolve().stem}.vmfb")
     options.refuse_overwriting(destination, [path, *files.paths])
     model = read_model(path, options.load_options(input_shapes, outputs, random_weights, files.shapes))
-    artifact = compile_with(
-        model, target or "cpu", **options.compile_settings(no_kernels, dump_ir, iree_flags)
-    )
+    target, settings = target or "cpu", options.compile_settings(no_kernels, dump_ir, iree_flags)
+    arrays = files.arrays(model.inputs) if files and reproducer else None
+    with reproducing_failures(reproducer, model, arrays, target, settings, runs=False):
+        artifact = compile_with(model, target, **settings)
     artifact.save(destination)
     notes = artifact._signature.notes
     if as_json:

@@ -1,5 +1,6 @@
 """The files given as `--inputs` or `--expected`, and which tensor each one is for."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from .._images import Picture, is_image_file, takes_image
 from .._tensor_files import read_arrays
-from ..graph import InvalidInput, Shape, TensorSpec
+from ..graph import DType, InvalidInput, Shape, TensorSpec
 from .output import note
 
 
@@ -21,8 +22,7 @@ class ArrayFiles:
         # What was done to each picture. It is told once, however many targets take it.
         self.conversions: list[str] = []
         for option in options or ():
-            name, _, file = ("", "", option) if Path(option).exists() else option.partition("=")
-            self._add(name if file else "", Path(file or option))
+            self._add(*_name_and_path(option))
 
     def _add(self, name: str, path: Path) -> None:
         self.paths.append(path)
@@ -57,9 +57,12 @@ class ArrayFiles:
         return {name: self._array(name, content, specs) for name, content in given.items()}
 
     def _array(self, name: str, content: np.ndarray | Picture, specs: Sequence[TensorSpec]) -> np.ndarray:
-        if isinstance(content, np.ndarray):
-            return content
         spec = next((spec for spec in specs if spec.name == name), None)
+        if isinstance(content, np.ndarray):
+            if spec and spec.element is DType.FP8E5M2 and content.dtype == np.uint8:
+                note(f"uint8 for {name!r} is read as the bits of {spec.element}, as Arm's suite has it")
+                return content.view(spec.dtype)
+            return content
         if spec is None:
             fitting = ", ".join(repr(spec.name) for spec in specs if takes_image(spec)) or "none"
             raise InvalidInput(f"the model has no input {name!r}; those that take an image are {fitting}")
@@ -68,3 +71,11 @@ class ArrayFiles:
             self.conversions.append(conversion)
             note(conversion)
         return array
+
+
+def _name_and_path(option: str) -> tuple[str, Path]:
+    """Both may hold `=`, so the split that leaves a file wins."""
+    splits = [(option[:at], option[at + 1 :]) for at, letter in enumerate(option[:-1]) if letter == "="]
+    found = (split for split in [("", option), *splits] if os.path.exists(split[1]))
+    name, file = next(found, splits[0] if splits else ("", option))
+    return name, Path(file)

@@ -1,0 +1,136 @@
+"""Finding the op that is wrong by itself, as opposed to those that inherit its error.
+
+One compile that returns every tensor judges each op on the inputs it really had. That undoes fusion, so if it
+shows nothing, the graph is cut in halves with the oracle's values at the cut.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ..graph import BackendError, Error, Unsupported
+from ..graph.processes import TimedOut
+from .fault import Fault
+from .parts import Cutter, Part
+from .search import around, narrowest
+from .trials import Bench, Step, Trial, trace
+
+__all__ = ["Fault", "Part", "Search", "Step", "Trial"]
+
+
+class Search:
+    """With `runs` off, parts are only compiled, which needs no device."""
+
+    def __init__(self, whole: Part, target: str, settings: Mapping[str, Any], runs: bool = True) -> None:
+        self._whole = whole
+        self._cutter = Cutter(whole.model, whole.inputs)
+        self._bench = Bench(target, settings, runs)
+        self._count = len(self._cutter.nodes)
+        self._trials: dict[tuple[int, int, bool], Trial] = {}
+
+    def trace(self) -> tuple[Step, ...]:
+        return trace(self._cutter, self._bench) if self._count else ()
+
+    def trace_if_possible(self) -> tuple[Step, ...]:
+        try:
+            return self.trace()
+        except (BackendError, Unsupported):
+            return ()
+
+    def wrong_op(self, steps: Sequence[Step], mismatch: Trial | None) -> Fault | None:
+        """`mismatch` is the whole graph's run, if its outputs differ."""
+        suspect = next((step for step in steps if step.is_wrong), None)
+        if suspect:
+            trial = self._confirm(suspect)
+        elif mismatch is None:
+            return None
+        elif self._is_rounding(steps):
+            return self._rounding(steps, mismatch)
+        else:
+            trial = self._attempt(*narrowest(self._count, self._differs))
+        if not trial.wrong:
+            remarks = (
+                (f"{suspect.op} {suspect.name!r} was wrong once, and not when run again",) if suspect else ()
+            )
+            return Fault("unknown", mismatch or trial, (), None, remarks, self._bench.compiles)
+        trial = self._pruned(trial, trial.wrong.tensor)
+        nodes = trial.part.graph.nodes
+        fault = Fault("op" if len(nodes) == 1 else "together", trial, nodes)
+        return self._inside(fault) or self._with_path(fault, lambda other: other.wrong is not None)
+
+    def failing_part(self, error: Error) -> Fault:
+        """The smallest part on which the compiler or the device fails, as the whole did with `error`."""
+        if isinstance(error, TimedOut):
+            remark = "the graph was not cut down, since each trial could take as long again"
+            return Fault("failure", self._untried(error), self._cutter.nodes, remarks=(remark,))
+        trial = self._attempt(*narrowest(self._count, lambda *cut: _has_failed(self._attempt(*cut))))
+        if not _has_failed(trial):
+            return Fault("failure", self._untried(error), self._cutter.nodes, compiles=self._bench.compiles)
+        return self._with_path(Fault("failure", trial, trial.part.graph.nodes), _has_failed)
+
+    def _untried(self, error: Error) -> Trial:
+        try:
+            return Trial(self._whole, self._whole.model.evaluate(self._whole.inputs), error=error)
+        except Error:
+            return Trial(self._whole, error=error)
+
+    def _attempt(self, start: int, stop: int, exposed: bool = False) -> Trial:
+        if (start, stop, exposed) not in self._trials:
+            self._trials[start, stop, exposed] = self._bench.attempt(self._cutter.part(start, stop, exposed))
+        return self._trials[start, stop, exposed]
+
+    def _differs(self, start: int, stop: int, exposed: bool = False) -> bool:
+        return self._attempt(start, stop, exposed).wrong is not None
+
+    def _confirm(self, suspect: Step) -> Trial:
+        """The op alone, or with as few of its neighbours as it needs to go wrong."""
+        alone = (suspect.position, suspect.position + 1)
+        return self._attempt(*around(alone, (0, self._count), partial(self._differs, exposed=True)), True)
+
+    def _is_rounding(self, steps: Sequence[Step]) -> bool:
+        """Every op was judged and is right, and still the outputs differ."""
+        outputs = set(self._cutter.graph.outputs)
+        all_judged = all(step.own_error is not None for step in steps)
+        return all_judged and any(step.differs and step.tensor in outputs for step in steps)
+
+    def _rounding(self, steps: Sequence[Step], mismatch: Trial) -> Fault:
+        first = next(at for at, step in enumerate(steps) if step.differs)
+        worst = max(steps[: first + 1], key=lambda step: step.own_error or 0)
+        remarks = (
+            f"the first result beyond the tolerance is that of {steps[first].op} {steps[first].name!r}",
+            f"up to there, {worst.op} {worst.name!r} adds the largest error, {worst.own_error:.1e}",
+        )
+        return Fault("rounding", mismatch, (), None, remarks, self._bench.compiles)
+
+    def _pruned(self, trial: Trial, output: str) -> Trial:
+        """Ops of other branches may lie between those that matter."""
+        smaller = trial.part.only(output)
+        if len(smaller.graph.nodes) == len(trial.part.graph.nodes):
+            return trial
+        again = self._bench.attempt(smaller)
+        return again if again.wrong else trial
+
+    def _inside(self, fault: Fault) -> Fault | None:
+        """The op within a branch or a loop, if it is wrong in the first round already."""
+        for part in self._cutter.inner_parts(fault.nodes[0]) if fault.kind == "op" else ():
+            trial = self._bench.attempt(part)
+            if trial.wrong:
+                search = Search(part, self._bench.target, self._bench.settings)
+                inner = search.wrong_op(search.trace_if_possible(), trial)
+                if inner and inner.nodes:
+                    remarks = (*inner.remarks, f"it is inside {fault.nodes[0]}")
+                    return replace(inner, remarks=remarks, compiles=inner.compiles + self._bench.compiles)
+        return None
+
+    def _with_path(self, fault: Fault, fails: Callable[[Trial], bool]) -> Fault:
+        part, bench = fault.trial.part, self._bench
+        path: str | None = "portable"
+        if bench.is_tuned(part):
+            portable = bench.attempt(part, kernels=False)
+            path = "both" if fails(portable) else None if portable.error else "tuned"
+        return replace(fault, path=path, compiles=bench.compiles)
+
+
+def _has_failed(trial: Trial) -> bool:
+    return isinstance(trial.error, BackendError)

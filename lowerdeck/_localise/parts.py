@@ -1,0 +1,124 @@
+"""Runs of a graph's ops as models of their own, with real values where they were cut."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .._compare import Comparison, compare, float_tolerance, rounding_step
+from .._model import Model
+from ..graph import DType, Error, Graph, Network, Node, Signature, TensorSpec, UndefinedResult
+from ..graph.arrays import fit_inputs
+from ..graph.cutting import cut, nested_graphs, touches_state
+
+Values = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Part:
+    model: Model
+    inputs: Values
+
+    @staticmethod
+    def of(graph: Graph, values: Values, origin: Model) -> "Part":
+        def specs(names: tuple[str, ...]) -> tuple[TensorSpec, ...]:
+            return tuple(TensorSpec(n, graph.types[n].shape, graph.types[n].dtype) for n in names)
+
+        signature = Signature(specs(graph.inputs), specs(graph.outputs))
+        model = Model(Network(origin._network.dialect, graph, signature), origin._path)
+        return Part(model, {name: values[name] for name in graph.inputs})
+
+    @property
+    def graph(self) -> Graph:
+        return self.model._network.graph
+
+    def only(self, output: str) -> "Part":
+        """Without the ops and inputs that `output` does not need."""
+        graph = cut(self.graph, [output])
+        read = {name for node in graph.nodes for name in node.inputs}
+        graph = replace(graph, inputs=tuple(name for name in graph.inputs if name in read))
+        return Part.of(graph, self.inputs, self.model)
+
+    def judge(self, actual: Values, wanted: Values, source: str) -> list[Comparison]:
+        """A float result may also be as far off as rounding its inputs would move it."""
+        tolerance = float_tolerance(self.graph)
+        comparisons = []
+        for spec in self.model.outputs:
+            names, pair = (spec.name, source, "numpy"), (actual[spec.name], wanted[spec.name])
+            found = compare(names, *pair, spec.element, tolerance)
+            if not found.ok and spec.element.is_float:
+                found = compare(names, *pair, spec.element, max(tolerance, self._noise(spec, pair[1])))
+            comparisons.append(found)
+        return comparisons
+
+    def _noise(self, output: TensorSpec, wanted: np.ndarray) -> float:
+        """Large where terms cancel, as in the mean of centred values."""
+        try:
+            near, far = (
+                compare(("", "", ""), self._shaken(steps)[output.name], wanted, output.element, 0).error
+                for steps in (1, 4)
+            )
+        except Error:
+            return 0
+        # What does not grow with the shaking is a jump, as of FLOOR, and excuses nothing.
+        return near if 2 * near < far < np.inf else 0
+
+    def _shaken(self, steps: int) -> Values:
+        generator = np.random.default_rng(0)
+        inputs = dict(self.inputs)
+        for spec in self.model.inputs:
+            if spec.element.is_float:
+                change = steps * rounding_step(spec.element) * generator.choice([-1, 1], spec.shape)
+                with np.errstate(all="ignore"):
+                    inputs[spec.name] = (inputs[spec.name].astype(float) * (1 + change)).astype(spec.dtype)
+        return self.model.evaluate(inputs)
+
+
+class Cutter:
+    """`values` holds every tensor as the oracle computes it, or zeros where the result is undefined."""
+
+    def __init__(self, model: Model, inputs: Values) -> None:
+        self.model, self.graph = model, model._network.graph
+        self.nodes = self.graph.nodes
+        self._last_read = {name: at for at, node in enumerate(self.nodes) for name in node.inputs}
+        self._last_read |= dict.fromkeys(self.graph.outputs, len(self.nodes))
+        self._constant = set(self.graph.constants)
+        for node in self.nodes:
+            if self._constant.issuperset(node.inputs) and not touches_state(node):
+                self._constant.update(node.outputs)
+        fitted = fit_inputs(model.inputs, inputs)
+        self.values: dict[str, np.ndarray] = dict(self.graph.constants) | {
+            name: fitted[spec.name].view(spec.element.signless.numpy)
+            for name, spec in zip(self.graph.inputs, model.inputs)
+        }
+        whole = self.part(0, len(self.nodes), exposed=True)
+        try:
+            self.values |= whole.model.evaluate(whole.inputs)
+        except UndefinedResult:
+            self.values |= {spec.name: np.zeros(spec.shape, spec.dtype) for spec in whole.model.outputs}
+
+    def part(self, start: int, stop: int, exposed: bool = False, values: Values | None = None) -> Part:
+        """It returns what later ops read, so that its own fuse as before, or else every tensor."""
+        values = self.values if values is None else values
+        nodes = self.nodes[start:stop]
+        produced = dict.fromkeys(name for node in nodes for name in node.outputs)
+        read = dict.fromkeys(name for node in nodes for name in node.inputs if name not in produced)
+        outputs = [name for name in produced if exposed or self._last_read.get(name, -1) >= stop]
+        graph = replace(
+            self.graph,
+            nodes=nodes,
+            inputs=tuple(name for name in read if name not in self._constant),
+            outputs=tuple(name for name in outputs if self.graph.types[name].dtype is not DType.SHAPE),
+            # Weights must stay constants, or the part would be compiled another way.
+            constants={name: values[name] for name in read if name in self._constant},
+        )
+        return Part.of(graph, values, self.model)
+
+    def inner_parts(self, node: Node) -> list[Part]:
+        """The branches or loop body of `node`, each on the values that the node starts from."""
+        parts = []
+        for inner in nested_graphs(node):
+            operands = node.inputs[len(node.inputs) - len(inner.inputs) :]
+            values = {name: self.values[operand] for name, operand in zip(inner.inputs, operands)}
+            parts.append(Part.of(replace(inner, variables=self.graph.variables), values, self.model))
+        return parts
