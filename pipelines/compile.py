@@ -12,7 +12,7 @@ from ..graph import BackendError
 from ..graph.files import make_folder, write_atomically
 from ..graph.limits import LOOP_ITERATIONS
 from ..graph.signature import ARTIFACT_FORMAT
-from . import cache
+from . import cache, gpu_passes
 from .ir.ops import Op, operations
 from .iree_compiler import run_iree
 from .kernels.generate import generate_kernels
@@ -25,7 +25,6 @@ from .passes.lower_fourier import lower_fourier
 from .passes.lower_layout import lower_layout
 from .passes.lower_pointwise import lower_pointwise
 from .passes.lower_reductions import lower_reductions
-from .passes.spell_out_sign_extension import spell_out_sign_extension
 from .reflection import write_reflection
 from .targets import Target
 from .windows import multiply_adds
@@ -60,7 +59,7 @@ def passes_for(options: CompileOptions) -> dict[str, Pass]:
     }
     if isa := options.isa:
         passes["generate-kernels"] = lambda module: generate_kernels(module, isa, options.profile)
-    passes |= {
+    lowering: dict[str, Pass] = {
         "lower-contractions": lower_contractions,
         "lower-reductions": lower_reductions,
         "lower-fourier": lower_fourier,
@@ -69,15 +68,16 @@ def passes_for(options: CompileOptions) -> dict[str, Pass]:
         "lower-control-flow": lower_control_flow,
         "choose-storage": choose_storage,
     }
-    if options.target.kind == "vulkan":
-        passes["spell-out-sign-extension"] = spell_out_sign_extension
-    return passes
+    if options.target.gpu:
+        lowering = gpu_passes.around(lowering, options.target, options.kernels)
+    return passes | lowering
 
 
 def describe_artifact(module: ir.Module, options: CompileOptions) -> None:
     """Add to the signature in `main`'s reflection strings what the runtime must know to run it."""
     work = sum(multiply_adds(Op(op)) for op in operations(module.operation) if op.name.startswith("tosa."))
-    build = {"targets": [options.target.name], "kernels": bool(options.isa), "multiply_adds": work}
+    is_tuned = options.kernels and bool(options.isa or options.target.gpu)
+    build = {"targets": [options.target.name], "kernels": is_tuned, "multiply_adds": work}
     main = ir.SymbolTable(module.operation)["main"]
     write_reflection(main, "format", str(ARTIFACT_FORMAT))
     write_reflection(main, "build", json.dumps(build))
@@ -85,7 +85,7 @@ def describe_artifact(module: ir.Module, options: CompileOptions) -> None:
 
 def compile_module(module: ir.Module, options: CompileOptions) -> bytes:
     """The module is lowered in place."""
-    settings = [options.isa, options.profile, LOOP_ITERATIONS.value]
+    settings = [options.target.name, options.kernels, options.isa, options.profile, LOOP_ITERATIONS.value]
     key = cache.cache_key(to_bytecode(module), [*options.flags, *map(repr, settings)])
     # A user's flag may read or write files, which the key knows nothing of.
     use_cache = options.use_cache and not options.dump_ir and not options.iree_flags

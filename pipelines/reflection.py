@@ -1,5 +1,7 @@
 """The strings on `main` through which an artifact describes itself to the runtime."""
 
+import json
+
 from iree.compiler import ir
 
 
@@ -12,3 +14,8 @@ def write_reflection(main: ir.Operation, key: str, text: str) -> None:
     main.attributes["iree.reflection"] = ir.DictAttr.get(
         strings | {f"lowerdeck.{key}": ir.StringAttr.get(text)}
     )
+
+
+def update_build(module: ir.Module, **facts: object) -> None:
+    main = ir.SymbolTable(module.operation)["main"]
+    write_reflection(main, "build", json.dumps(json.loads(read_reflection(main, "build")) | facts))

@@ -1,12 +1,24 @@
-"""Target names, and the flags that each one means to IREE. A name is checked here before IREE sees it."""
+"""Target names, and what each one means to IREE. A name is checked here before IREE sees it."""
 
 from dataclasses import dataclass
 
 from ..graph import Unsupported
 from ..graph.cpus import CPU_LEVELS
+from ..graph.gpus import PTX_VERSIONS, Gpu, ptx_level, vulkan_gpu
 
-_VULKAN_CHIPS = ("llvmpipe", "pascal", "turing", "ampere", "ada", "rdna2", "rdna3", "valhall4", "adreno")
-_CUDA_CHIPS = ("sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89")
+# IREE's name for an architecture with these tensor cores, and for their f16 product into f32.
+_MATRICES = {
+    "nvidia": ("sm_80", "NV_WMMA_F32_16x16x16_F16"),
+    "rdna3": ("rdna3", "WMMAR3_F32_16x16x16_F16"),
+    "rdna4": ("rdna4", "WMMAR4_F32_16x16x16_F16"),
+}
+_FIRST_WITH_MMA_SYNC = 80
+_SHADER_FLAGS = (
+    # Shaders take each tensor as a binding of its own, from its first byte. IREE would merge them.
+    "--iree-scheduling-optimize-bindings=false",
+    # The most that Vulkan may ask of where a binding starts.
+    "--iree-stream-resource-min-offset-alignment=256",
+)
 
 
 @dataclass(frozen=True)
@@ -14,6 +26,7 @@ class Target:
     kind: str
     chip: str
     flags: tuple[str, ...]
+    gpu: Gpu | None = None
 
     @property
     def name(self) -> str:
@@ -37,12 +50,41 @@ def _cpu_flags(level: str) -> list[str]:
     ]
 
 
+def _cuda_target(chip: str) -> Target:
+    level = ptx_level(chip)
+    flags = (
+        "--iree-hal-target-device=cuda",
+        f"--iree-cuda-target=sm_{level}",
+        f"--iree-cuda-target-features=+ptx{PTX_VERSIONS[level]}",
+        *_SHADER_FLAGS,
+    )
+    return Target("cuda", chip, flags, Gpu(matrices="nvidia" if level >= _FIRST_WITH_MMA_SYNC else None))
+
+
+def vulkan_device_attribute(gpu: Gpu) -> str:
+    """IREE's own names each fix a set of features. This grants exactly those that the runtime checks."""
+    compute = ["fp32", "int32", *sorted(name.replace("float", "fp") for name in gpu.features)]
+    storage = ["b64", "b32", *(f"b{bits}" for bits in (16, 8) if f"int{bits}" in gpu.features)]
+    architecture, product = _MATRICES.get(gpu.matrices or "", ("", None))
+    limits = (
+        f"compute = {'|'.join(compute)}, storage = {'|'.join(storage)}, subgroup = none, "
+        + (f"mma = [<{product}>], " if product else "")
+        + f"subgroup_size_choices = [32], max_workgroup_sizes = [{gpu.threads}, {gpu.threads}, 64], "
+        f"max_thread_count_per_workgroup = {gpu.threads}, max_workgroup_memory_bytes = {gpu.shared_bytes}, "
+        "max_workgroup_counts = [65535, 65535, 65535]"
+    )
+    info = f'#iree_gpu.target<arch = "{architecture}", features = "spirv:v1.6,cap:Shader", wgp = <{limits}>>'
+    executable = f'"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info = {info}}}'
+    return f'#hal.device.target<"vulkan", [#hal.executable.target<{executable}>]> : !hal.device'
+
+
 def parse_target(name: str) -> Target:
     """`name` is whole, such as `cpu:x86-64-v3`: choosing a chip for this machine is the runtime's job."""
     kind, _, chip = name.partition(":")
-    chips = {"cpu": tuple(CPU_LEVELS), "vulkan": _VULKAN_CHIPS, "cuda": _CUDA_CHIPS}[kind]
-    if chip not in chips:
-        raise Unsupported(f"unknown target {name!r}; {kind} has {', '.join(chips)}")
-    if kind == "cpu":
-        return Target(kind, chip, tuple(_cpu_flags(chip)))
-    return Target(kind, chip, (f"--iree-hal-target-device={kind}", f"--iree-{kind}-target={chip}"))
+    if kind == "cuda":
+        return _cuda_target(chip)
+    if kind == "vulkan":
+        return Target(kind, chip, _SHADER_FLAGS, vulkan_gpu(chip))
+    if chip not in CPU_LEVELS:
+        raise Unsupported(f"unknown target {name!r}; cpu has {', '.join(CPU_LEVELS)}")
+    return Target(kind, chip, tuple(_cpu_flags(chip)))

@@ -35,25 +35,28 @@ FORMATS = {
     DType.FP8E4M3: Format(3, 7, 0x7F, 0x7F),
     DType.FP8E5M2: Format(2, 15, 0x7C, 0x7E),
 }
+# f16 too, for devices that lack it.
+_LAYOUTS = FORMATS | {DType.FP16: Format(10, 15, 0x7C00, 0x7E00)}
 
 
 def decode(bits: Num, dtype: DType) -> Num:
     if dtype is DType.BF16:
         return (bits << 16).bitcast("f32")
-    layout = FORMATS[dtype]
-    magnitude = bits & 0x7F
+    layout = _LAYOUTS[dtype]
+    sign = 1 << (dtype.bits - 1)
+    magnitude = bits & (sign - 1)
     subnormal = (magnitude.to("f32") * layout.least_subnormal).bitcast("i32")
     wide = (magnitude << layout.dropped_bits) + layout.rebias
     wide = (magnitude < (1 << layout.mantissa_bits)).select(subnormal, wide)
     wide = (magnitude >= layout.overflow).select(_NAN, wide)
     if layout.overflow != layout.nan:
         wide = magnitude.equals(layout.overflow).select(_INFINITY, wide)
-    return (wide | ((bits & 0x80) << 24)).bitcast("f32")
+    return (wide | ((bits & sign) << (32 - dtype.bits))).bitcast("f32")
 
 
 def encode(value: Num, dtype: DType) -> Num:
     """Round to nearest even, without saturating."""
-    layout = FORMATS[dtype]
+    layout = _LAYOUTS[dtype]
     bits = value.bitcast("i32")
     magnitude = bits & 0x7FFFFFFF
     finite = magnitude.at_most(_INFINITY)
