@@ -81,10 +81,12 @@ def _scatter(op: Op) -> ir.Value:
         [indices],
         lambda row: tensors.loop_index(0).to("i32") * rows + row.clip(0, rows - 1).to("i32"),
     )
+    destination = tensors.reshape(original, (batches * rows, channels))
     operands = [
         tensors.reshape(updates, (count, channels)),
         tensors.reshape(flat_rows, (count,)),
-        tensors.reshape(original, (batches * rows, channels)),
+        # IREE writes in place, and fails to compile a scatter whose destination is also its source.
+        create("flow.tensor.clone", [destination], [destination.type]).result,
     ]
     attributes = {"dimension_map": ir.DenseI64ArrayAttr.get([0]), "unique_indices": ir.BoolAttr.get(True)}
     scatter = ir.Operation.create(

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test test-slow lint benchmark clean
+
+demo: $(VENV)/.base
+	mkdir -p build
+	$(BIN)/lowerdeck compile examples/quantised_conv.json -o build/quantised_conv.vmfb
+	$(BIN)/lowerdeck run build/quantised_conv.vmfb
+	$(BIN)/lowerdeck compile examples/tagger.mlmodelc -o build/tagger.vmfb
+	$(BIN)/lowerdeck run build/tagger.vmfb
+	$(BIN)/lowerdeck check examples/quantised_conv.json examples/tagger.mlmodelc
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto -m slow
+
+lint: $(VENV)/.dev
+	scripts/lint.sh
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python scripts/benchmark.py
+
+clean:
+	rm -rf $(VENV) build *.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@ $(VENV)/.base

@@ -1,0 +1,124 @@
+"""Each fault of stock IREE that a pass avoids. When an upgrade mends one, its expected failure starts to pass."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from iree.compiler import CompilerToolError, compile_str
+
+import lowerdeck
+from lowerdeck._compare import compare
+from lowerdeck.pipelines.compile import CompileOptions, describe_artifact, to_bytecode
+from lowerdeck.pipelines.targets import parse_target
+from lowerdeck.runtime.devices import resolve_target
+from support.tosa_graphs import GraphBuilder
+
+WINDOW = {"pad": [0] * 4, "stride": [1, 1], "dilation": [1, 1]}
+PIXELS = np.arange(-4, 4).reshape(1, 2, 2, 2)
+
+
+def negative_i48_constant(g):
+    x, w = g.input(np.int16(PIXELS).reshape(1, 1, 2, 2, 2)), np.int8(PIXELS).reshape(4, 1, 1, 1, 2)
+    window = {"pad": [0] * 6, "stride": [1] * 3, "dilation": [1] * 3}
+    bias = g.constant([-5, 6, -7, 8], "i48")
+    return g.op("CONV3D", x, w, bias, np.int16([0]), np.int8([0]), acc_type="i48", **window)
+
+
+def i48_convolution_with_a_zero_point(g):
+    x, bias = g.input(np.int16(PIXELS)), g.constant([1], "i48")
+    return g.op("CONV2D", x, np.int8(PIXELS), bias, np.int16([0]), np.int8([24]), acc_type="i48", **WINDOW)
+
+
+def i4_weights(g):
+    x, w, zero = g.input(np.int8(PIXELS)), g.constant(PIXELS, "i4"), g.constant([0], "i4")
+    return g.op(
+        "TRANSPOSE_CONV2D",
+        x,
+        w,
+        np.int32([1]),
+        np.int8([3]),
+        zero,
+        out_pad=[0] * 4,
+        stride=[2, 2],
+        acc_type="i32",
+    )
+
+
+def run_time_zero_point(g):
+    x = g.input(np.int8(PIXELS[0]))
+    return g.op("MATMUL", x, x, g.input(np.int8([3])), np.int8([0]))
+
+
+def sine_of_a_huge_number(g):
+    """Any value from -1 to 1 is allowed there."""
+    size = g.op("ABS", g.op("SIN", g.input(np.float32([1e36, 3e37, -2e38, 3e38]))))
+    return g.op("GREATER_EQUAL", np.float32([1]), size)
+
+
+def maximum_of_minus_infinities(g):
+    return g.op("REDUCE_MAX", g.input(np.full((2, 3), -np.inf, np.float32)), axis=1)
+
+
+def fp8_to_f16(g):
+    return g.op("CAST", g.input(PIXELS.astype(ml_dtypes.float8_e4m3fn)), dtype="f16")
+
+
+def inexact_round(g):
+    scale = np.int32([1 << 30]), np.int8([30]), np.int8([0]), np.int8([0])
+    return g.op(
+        "RESCALE", g.input(np.int8(PIXELS)), *scale, dtype="i8", scale32=True, rounding_mode="INEXACT_ROUND"
+    )
+
+
+def condition_of_rank_one(g):
+    x = g.input(np.int32([1, -2]))
+    branches = []
+    for op in ("ABS", "BITWISE_NOT"):
+        branch, (argument,) = g.subgraph(x)
+        branch.output(branch.op(op, argument))
+        branches.append(branch)
+    return g.cond_if(g.input(np.array([True])), [x], *branches)[0]
+
+
+FAULTS = [
+    negative_i48_constant,
+    i48_convolution_with_a_zero_point,
+    i4_weights,
+    run_time_zero_point,
+    sine_of_a_huge_number,
+    maximum_of_minus_infinities,
+    fp8_to_f16,
+    inexact_round,
+    condition_of_rank_one,
+]
+
+
+def graph_of(*faults):
+    graph = GraphBuilder()
+    for fault in faults:
+        graph.output(
+            graph.op("IDENTITY", fault(graph), name=fault.__name__) if len(faults) > 1 else fault(graph)
+        )
+    return graph
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_lowerdeck_has_none_of_them(kernels):
+    graph = graph_of(*FAULTS)
+    report = lowerdeck.check(graph.model(), inputs=graph.arrays, kernels=kernels)
+    assert report.ok, report
+
+
+@pytest.mark.xfail(raises=(CompilerToolError, AssertionError), reason="a fault of IREE's TOSA pipeline")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_stock_iree(fault):
+    graph = graph_of(fault)
+    model, target = graph.model(), parse_target(resolve_target("cpu"))
+    module = model._emit()
+    with module.context:
+        describe_artifact(module, CompileOptions(target, kernels=False))
+    artifact = lowerdeck.Artifact(
+        compile_str(to_bytecode(module), input_type="tosa", extra_args=list(target.flags))
+    )
+    (spec,) = model.outputs
+    got, wanted = (run(graph.arrays)[spec.name] for run in (lowerdeck.Session(artifact).run, model.evaluate))
+    assert compare((spec.name, "stock", "numpy"), got, wanted, spec.element, 1e-4).ok

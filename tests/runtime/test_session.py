@@ -1,0 +1,99 @@
+import gc
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import lowerdeck
+from lowerdeck.graph import InvalidInput, NoDevice
+from lowerdeck.runtime import devices
+from support.tosa_graphs import GraphBuilder
+
+LARGE = (512, 256)
+
+
+def absolute(shape):
+    graph = GraphBuilder()
+    graph.output(graph.op("ABS", graph.input(shape, "i32", name="x"), name="y"))
+    return lowerdeck.compile(graph.model())
+
+
+@pytest.fixture(scope="module")
+def small():
+    return absolute((1, 3))
+
+
+def test_results_outlive_later_calls_and_the_session(small):
+    session = lowerdeck.Session(small)
+    first = session.run({"x": np.int32([[-1, 2, -3]])})["y"]
+    session.run({"x": np.int32([[7, 8, 9]])})
+    del session
+    gc.collect()
+    assert type(first) is np.ndarray and first.flags.owndata and first.tolist() == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        [-1, 2, -3],
+        np.float32([[[-1, 2, -3]]]),
+        np.array([[-1, 2, -3]], ">i4"),
+        np.int32([[-3, 2, -1]])[:, ::-1],
+    ],
+)
+def test_the_same_values_in_another_form_are_accepted(small, given):
+    assert lowerdeck.Session(small).run({"x": given})["y"].tolist() == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [
+        ({}, "'x'.* is missing"),
+        ({"z": np.int32([[1, 2, 3]])}, "no input 'z'.*'x'"),
+        ({"x": np.int32([[1]])}, "shape"),
+        ({"x": [1, 2, 1 << 31]}, "does not fit"),
+        ({"x": [1, 2, 0.5]}, "does not fit"),
+    ],
+)
+def test_other_inputs_are_refused(small, inputs, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        lowerdeck.Session(small).run(inputs)
+
+
+def test_a_large_input_may_start_at_any_address_and_is_left_alone():
+    session = lowerdeck.Session(absolute(LARGE))
+    size = LARGE[0] * LARGE[1]
+    storage = -np.arange(size + 16, dtype=np.int32)
+    for start in range(16):
+        x = storage[start : start + size].reshape(LARGE)
+        np.testing.assert_array_equal(session.run({"x": x})["y"], -x)
+    assert storage.max() == 0
+
+
+def test_a_cpu_that_lacks_the_features_is_an_error(small, monkeypatch):
+    needed = devices.CPU_LEVELS[small.target.partition(":")[2]][-1]
+    monkeypatch.setitem(devices.__cpu_features__, needed.upper(), False)
+    with pytest.raises(NoDevice, match=f"lacks {needed}"):
+        lowerdeck.Session(small)
+
+
+def test_a_damaged_artifact_is_an_error_that_names_the_file(small, tmp_path):
+    path = tmp_path / "model.vmfb"
+    small.save(path)
+    path.write_bytes(path.read_bytes()[:900])
+    with pytest.raises(lowerdeck.Error, match=r"model\.vmfb"):
+        lowerdeck.Session(path)
+
+
+def test_a_saved_artifact_runs_without_the_compiler_and_the_process_ends_cleanly(small, tmp_path):
+    small.save(tmp_path / "model.vmfb")
+    program = """
+import sys
+sys.modules["iree.compiler"] = None
+import lowerdeck
+sessions = [lowerdeck.Session("model.vmfb", threads) for threads in (1, 2)]
+print([session.run({"x": [-1, 2, -3]})["y"].tolist() for session in sessions])
+"""
+    finished = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr, finished.stdout) == (0, "", "[[[1, 2, 3]], [[1, 2, 3]]]\n")

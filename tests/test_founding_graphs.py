@@ -1,0 +1,55 @@
+"""Four convolutions that defeat stock IREE, and an attention and LSTM network, on every path."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+import lowerdeck
+from support.devices import need_tool, need_vulkan
+from support.environment import sample
+from support.tools import assert_same, run_with_stock_tool
+
+GRAPHS = [
+    "tosa/conv2d_i16xi8/test.json",
+    "tosa/conv3d_i16xi8/test.json",
+    "tosa/depthwise_conv2d_i8xi4/test.json",
+    "tosa/transpose_conv2d_i8xi4/test.json",
+    "espresso/attention-bilstm/model.mlmodelc",
+]
+
+
+@pytest.fixture(params=GRAPHS)
+def case(request):
+    path = sample(request.param)
+    inputs, expected = (dict(np.load(path.with_name(name))) for name in ("inputs.npz", "expected.npz"))
+    return lowerdeck.load(path, {name: array.shape for name, array in inputs.items()}), inputs, expected
+
+
+def test_oracle(case):
+    model, inputs, expected = case
+    assert_same(model.evaluate(inputs), expected)
+
+
+@pytest.mark.parametrize(("target", "kernels"), [("cpu", True), ("cpu", False), ("vulkan", True)])
+def test_compiled(case, target, kernels):
+    if target == "vulkan":
+        need_vulkan()
+    model, inputs, expected = case
+    assert_same(lowerdeck.Session(lowerdeck.compile(model, target, kernels=kernels)).run(inputs), expected)
+
+
+def test_stock_iree_run_module_runs_the_artifact(case, tmp_path):
+    model, inputs, expected = case
+    assert_same(run_with_stock_tool(lowerdeck.compile(model), inputs, tmp_path), expected)
+
+
+def test_ptxas_assembles_the_cuda_artifact(case, tmp_path):
+    ptxas = need_tool("ptxas")
+    lowerdeck.compile(case[0], "cuda:sm_80").save(tmp_path / "cuda.vmfb")
+    programs = re.findall(rb"\.version \d[^\0]*", (tmp_path / "cuda.vmfb").read_bytes())
+    assert programs
+    for program in programs:
+        (tmp_path / "kernel.ptx").write_bytes(program)
+        subprocess.run([ptxas, "-arch=sm_80", "kernel.ptx"], cwd=tmp_path, check=True)

@@ -1,0 +1,62 @@
+"""The package works outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import pytest
+
+from support.devices import need_tool
+from support.environment import EXAMPLES, ROOT
+
+pytestmark = pytest.mark.slow
+FOLDERS = ("graph", "importers", "oracle", "pipelines", "runtime", "lowerdeck")
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "-q", *map(str, arguments), "--no-deps"], check=True)
+
+
+@pytest.fixture
+def source(tmp_path):
+    copy = tmp_path / "source"
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def check_examples_with(site):
+    """-S leaves out the hooks of an editable install, so nothing can come from the checkout."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), sysconfig.get_path("purelib")])}
+    models = [EXAMPLES / "quantised_conv.json", EXAMPLES / "tagger.mlmodelc"]
+    command = [sys.executable, "-S", site / "bin" / "lowerdeck", "check", *models]
+    finished = subprocess.run(command, cwd=site.parent, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("pass") >= len(models)
+
+
+def test_the_wheel_holds_every_source_file_and_works(source, tmp_path):
+    wanted = {
+        str(path.relative_to(source) if folder == "lowerdeck" else "lowerdeck" / path.relative_to(source))
+        for folder in FOLDERS
+        for path in (source / folder).rglob("*")
+        if path.is_file()
+    }
+    pip("wheel", source, "-w", tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == wanted
+    pip("install", wheel, "--target", tmp_path / "site")
+    check_examples_with(tmp_path / "site")
+
+
+def test_an_install_from_a_git_url_works(source, tmp_path):
+    git = [need_tool("git"), "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "source"]):
+        subprocess.run([*git, *step], cwd=source, check=True)
+    pip("install", f"git+{source.as_uri()}", "--target", tmp_path / "site")
+    check_examples_with(tmp_path / "site")
