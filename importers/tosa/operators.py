@@ -205,7 +205,7 @@ def _combination(
             if op != "RESIZE" or dtypes[0].is_float or widens == (attributes["mode"] == "BILINEAR"):
                 return row
     found = f"({', '.join(map(str, dtypes))})" + (f" -> {declared}" if declared else "")
-    found += f" with acc_type {acc_type}" if acc_type else f" in mode {attributes['mode']}" * (op == "RESIZE")
+    found += "".join(f" with {key} {attributes[key]}" for key in ("acc_type", "mode") if key in attributes)
     firsts = dict.fromkeys(str(row.operands[op == "SELECT"]) for row in possible)
     hint = "" if str(dtypes[op == "SELECT"]) in firsts else f"; it works on {', '.join(firsts)}"
     raise InvalidModel(f"TOSA does not define it for the types {found}{hint}")

@@ -1,6 +1,7 @@
 """Whether results conform. Integers are compared here; floats of current tests are for Arm's verifier."""
 
 import importlib.util
+import io
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .._tensor_files import write_arrays
 from ..graph import BackendError, DType, InvalidInput, TensorSpec, Unsupported
+from ..graph.files import write_atomically
 from .cases import Case
 
 _OLD_TOLERANCE = 1e-3
@@ -43,8 +44,10 @@ def _run_tool(name: str, *arguments: object) -> tuple[int, str]:
 
 
 def write_result(path: Path, array: np.ndarray, element: DType) -> None:
-    """In the form that Arm's tools read."""
-    write_arrays(path, {"": array.view(np.uint8) if element is DType.FP8E5M2 else array})
+    """In the form that Arm's tools read: they know bf16 and fp8 only by the headers that ml_dtypes writes."""
+    content = io.BytesIO()
+    np.save(content, array.view(np.uint8) if element is DType.FP8E5M2 else array)
+    write_atomically(path, content.getvalue())
 
 
 class Judge:

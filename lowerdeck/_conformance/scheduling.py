@@ -88,13 +88,11 @@ def _until_failure(
 
 
 def _isolated(batch: list[Case], settings: Settings, open_executor: OpenExecutor) -> Iterator[list[Outcome]]:
-    failed: list[tuple[list[Case], BaseException]] = []
-    halves = deque(filter(None, (batch[: len(batch) // 2], batch[len(batch) // 2 :])))
-    while halves:
-        yield from _until_failure(halves, failed, settings, open_executor, 1)
-    for half, crash in failed:
-        if len(half) > 1:
+    for half in filter(None, (batch[: len(batch) // 2], batch[len(batch) // 2 :])):
+        failed: list[tuple[list[Case], BaseException]] = []
+        yield from _until_failure(deque([half]), failed, settings, open_executor, 1)
+        if failed and len(half) > 1:
             yield from _isolated(half, settings, open_executor)
-        else:
-            detail = f"the worker crashed: {type(crash).__name__}: {crash}"
+        elif failed:
+            detail = f"the worker crashed: {failed[0][1]!r}"
             yield [Outcome(half[0].name, target, "fail", detail) for target in settings.targets]
