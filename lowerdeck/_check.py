@@ -19,6 +19,10 @@ from .runtime.session import Session
 
 ORACLE = "numpy"
 EXPECTED = "expected"
+_ONLY_EXPECTED_DIFFERS = (
+    "compiled code agrees with the oracle: either the expected results are for other inputs or other "
+    "rounding, or lowerdeck misreads the model"
+)
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -132,9 +136,9 @@ def check_with(
         results[target] = Session(compile_with(model, target, **options.settings)).run(whole.inputs)
     report = _compared(report, model, results, known)
     wrong = next((c for c in report.comparisons if c.reference == ORACLE and not c.ok), None)
-    if wrong or options.every_op:
-        return _localised(report, Trial(whole, results[ORACLE], results[target], wrong), options)
-    return replace(report, notes=(*report.notes, *_doubts(report, model, results[ORACLE])))
+    if not wrong and not report.ok:
+        report = replace(report, notes=(*report.notes, _ONLY_EXPECTED_DIFFERS))
+    return _looked_into(report, Trial(whole, results[ORACLE], results[target], wrong), options)
 
 
 def _refuse_misuse(model: Model, target: str, inputs: object, expected: Mapping[str, Any] | None) -> None:
@@ -169,36 +173,47 @@ def _compared(report: Report, model: Model, results: Mapping[str, Arrays], known
     return replace(report, comparisons=tuple(entry[0] for entry in found), exhibit=exhibit)
 
 
-def _localised(report: Report, run: Trial, options: CheckOptions) -> Report:
-    if run.wrong:
-        options.tell(f"{report.model} differs on {report.target}; looking for the op at fault")
+def _looked_into(report: Report, run: Trial, options: CheckOptions) -> Report:
+    """Finds the op behind a mismatch, or looks for one that agreeing outputs may hide."""
+    is_telling = run.wrong or not _hides_errors(run)
+    if is_telling and not run.wrong and not options.every_op:
+        return report
     search = Search(run.part, report.target, options.settings)
-    # After a mismatch there is another way to go. Otherwise, a check that was asked for must not be dropped.
-    steps = search.trace_if_possible() if run.wrong else search.trace()
-    fault = search.wrong_op(steps, run if run.wrong else None)
-    report = replace(report, fault=fault, steps=steps)
-    if fault and (wrong := fault.trial.wrong):
+    inner = None if is_telling else search.before_saturation()
+    mismatch = next((trial for trial in (run, inner) if trial and trial.wrong), None)
+    if mismatch:
+        options.tell(f"{report.model} differs on {report.target}; looking for the op at fault")
+    # After a mismatch the search has another way to go. A check that was asked for must not be dropped.
+    steps = search.trace_if_possible() if mismatch else search.trace() if options.every_op else ()
+    fault = search.wrong_op(steps, mismatch)
+    report = replace(report, steps=steps)
+    if fault and (run.wrong or fault.kind != "rounding"):
+        hidden = () if run.wrong else ("the outputs agree: with these inputs they hide the error",)
+        return _with_fault(replace(report, notes=(*report.notes, *hidden)), fault, options)
+    return report if is_telling else replace(report, notes=(*report.notes, _saturation_note(inner)))
+
+
+def _hides_errors(run: Trial) -> bool:
+    graph, specs = run.part.graph, run.part.model.outputs
+    tolerance = float_tolerance(graph)
+    return len(graph.nodes) > 1 and all(is_saturated(run.wanted[s.name], s.element, tolerance) for s in specs)
+
+
+def _saturation_note(inner: Trial | None) -> str:
+    doubt = "the outputs are saturated or coarse, and could hide an error"
+    if inner is None or not inner.actual:
+        return f"{doubt}; try other inputs, or --every-op"
+    names = ", ".join(map(repr, list(inner.actual)[-3:]))
+    found = "differs by rounding alone" if inner.wrong else "agrees"
+    return f"{doubt}, so the graph was also checked up to {names}, which {found}"
+
+
+def _with_fault(report: Report, fault: Fault, options: CheckOptions) -> Report:
+    report = replace(report, fault=fault)
+    if wrong := fault.trial.wrong:
         exhibit = (wrong, fault.trial.actual[wrong.tensor], fault.trial.wanted[wrong.tensor])
         report = replace(report, exhibit=exhibit)
         if options.reproducer:
             write_reproducer(options.reproducer, fault, report.target, options.settings)
             report = replace(report, reproducer=options.reproducer)
-    if fault and not run.wrong:
-        report = replace(report, notes=(*report.notes, "the outputs agree: with these inputs they hide it"))
     return report
-
-
-def _doubts(report: Report, model: Model, outputs: Arrays) -> list[str]:
-    """What a reader should know where compiled code and the oracle agree."""
-    if not report.ok:
-        return [
-            "compiled code agrees with the oracle, so the compiler is not at fault: either the expected "
-            "results are for other inputs or other rounding, or lowerdeck misreads the model"
-        ]
-    graph = model._network.graph
-    tolerance = float_tolerance(graph)
-    if len(graph.nodes) > 1 and all(
-        is_saturated(outputs[s.name], s.element, tolerance) for s in model.outputs
-    ):
-        return ["the outputs are saturated or coarse, and could hide an error: --every-op judges each op too"]
-    return []

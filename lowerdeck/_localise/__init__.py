@@ -38,17 +38,22 @@ class Search:
         except (BackendError, Unsupported):
             return ()
 
+    def before_saturation(self) -> Trial | None:
+        """The graph up to the last tensors in which an error would still show."""
+        stop = self._cutter.last_telling_cut()
+        return self._attempt(0, stop) if stop else None
+
     def wrong_op(self, steps: Sequence[Step], mismatch: Trial | None) -> Fault | None:
-        """`mismatch` is the whole graph's run, if its outputs differ."""
+        """`mismatch` is a run of the graph, or of its first ops, whose results differ."""
         suspect = next((step for step in steps if step.is_wrong), None)
         if suspect:
             trial = self._confirm(suspect)
         elif mismatch is None:
             return None
-        elif self._is_rounding(steps):
+        elif self._is_rounding(steps, mismatch):
             return self._rounding(steps, mismatch)
         else:
-            trial = self._attempt(*narrowest(self._count, self._differs))
+            trial = self._attempt(*narrowest(len(mismatch.part.graph.nodes), self._differs))
         if not trial.wrong:
             remarks = (
                 (f"{suspect.op} {suspect.name!r} was wrong once, and not when run again",) if suspect else ()
@@ -88,9 +93,9 @@ class Search:
         alone = (suspect.position, suspect.position + 1)
         return self._attempt(*around(alone, (0, self._count), partial(self._differs, exposed=True)), True)
 
-    def _is_rounding(self, steps: Sequence[Step]) -> bool:
+    def _is_rounding(self, steps: Sequence[Step], mismatch: Trial) -> bool:
         """Every op was judged and is right, and still the outputs differ."""
-        outputs = set(self._cutter.graph.outputs)
+        outputs = set(mismatch.part.graph.outputs)
         all_judged = all(step.own_error is not None for step in steps)
         return all_judged and any(step.differs and step.tensor in outputs for step in steps)
 

@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._compare import Comparison, compare, float_tolerance, rounding_step
+from .._compare import Comparison, compare, float_tolerance, is_saturated, rounding_step
 from .._model import Model
 from ..graph import DType, Error, Graph, Network, Node, Signature, TensorSpec, UndefinedResult
 from ..graph.arrays import fit_inputs
 from ..graph.cutting import cut, nested_graphs, touches_state
 
 Values = Mapping[str, np.ndarray]
+
+# A quantised softmax takes some forty ops.
+_LONGEST_TAIL = 64
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,15 @@ class Cutter:
             constants={name: values[name] for name in read if name in self._constant},
         )
         return Part.of(graph, values, self.model)
+
+    def last_telling_cut(self) -> int | None:
+        """How many ops to keep so that no result is saturated, if that is near the graph's end."""
+        tolerance = float_tolerance(self.graph)
+        for stop in range(len(self.nodes) - 1, 0, -1)[:_LONGEST_TAIL]:
+            live = [spec for spec in self.part(0, stop).model.outputs if spec.name not in self._constant]
+            if live and not any(is_saturated(self.values[s.name], s.element, tolerance) for s in live):
+                return stop
+        return None
 
     def inner_parts(self, node: Node) -> list[Part]:
         """The branches or loop body of `node`, each on the values that the node starts from."""
