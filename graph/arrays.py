@@ -59,6 +59,12 @@ def check_values(spec: TensorSpec, array: np.ndarray) -> None:
     if not has_narrower_range(spec) or not array.size:
         return
     low, high = spec.element.range if spec.index_limit is None else (0, spec.index_limit - 1)
+    if spec.index_limit is not None and array.dtype == np.float32:
+        # Token ids come with every call, so numpy's slower functions are avoided. As bits, negative
+        # numbers and NaN are above every index.
+        largest = array.item(array.view(np.uint32).argmax())
+        if 0 < largest <= high and np.floor(array).tobytes() == array.tobytes():
+            return
     fitting = array.clip(low, high)
     if spec.element.is_float:
         fitting = np.floor(fitting)

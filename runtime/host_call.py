@@ -46,6 +46,10 @@ class HostCall:
         self._outputs = [(at, spec.name, spec.shape, spec.dtype) for at, spec in enumerate(signature.outputs)]
         self._results = iree.VmVariantList(len(self._outputs))
 
+    def __del__(self) -> None:
+        """The device outlives every session, and would otherwise keep this one's temporaries."""
+        self._allocator.trim()
+
     def run(
         self, context: iree.VmContext, main: iree.VmFunction, inputs: Mapping[str, Any]
     ) -> dict[str, np.ndarray]:
