@@ -1,4 +1,27 @@
-from ._cli import main
+"""Where the command starts. `replay` must also work where typer and rich are not installed."""
+
+import sys
+from importlib.util import find_spec
+
+from .graph import Error, Unsupported
+from .graph.text import printable
+
+
+def main() -> None:
+    if find_spec("typer") and find_spec("rich"):
+        from ._cli import main as every_command
+
+        return every_command()
+    from ._bundle import replay
+
+    try:
+        if sys.argv[1:2] != ["replay"]:
+            raise Unsupported("only `lowerdeck replay` works without typer and rich: pip install typer rich")
+        sys.exit(replay.main(sys.argv[2:]))
+    except Error as error:
+        print(f"lowerdeck: error: {printable(error)}", file=sys.stderr)
+        sys.exit(error.exit_status)
+
 
 if __name__ == "__main__":
     main()

@@ -12,7 +12,7 @@ from ..graph import BackendError
 from ..graph.files import make_folder, write_atomically
 from ..graph.limits import LOOP_ITERATIONS
 from ..graph.signature import ARTIFACT_FORMAT
-from . import cache, gpu_passes
+from . import cache, dispatch_count, gpu_passes
 from .ir.ops import Op, operations
 from .iree_compiler import run_iree
 from .kernels.generate import generate_kernels
@@ -30,6 +30,7 @@ from .targets import Target
 from .windows import multiply_adds
 
 Pass = Callable[[ir.Module], None]
+_PART_FLAGS = ("--compile-to=hal", "--emit-mlir-bytecode")
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,12 @@ class CompileOptions:
     # The folder that gets the module as each pass, and each of IREE's phases, leaves it.
     dump_ir: Path | None = None
     iree_flags: tuple[str, ...] = ()
+    # Stop after IREE's `hal` phase, to be combined with other targets.
+    is_part: bool = False
 
     @property
     def flags(self) -> list[str]:
-        return [*self.target.flags, *self.iree_flags]
+        return [*self.target.flags, *self.iree_flags, *(_PART_FLAGS if self.is_part else ())]
 
     @property
     def isa(self) -> Isa | None:
@@ -80,7 +83,7 @@ def describe_artifact(module: ir.Module, options: CompileOptions) -> None:
     build = {"targets": [options.target.name], "kernels": is_tuned, "multiply_adds": work}
     main = ir.SymbolTable(module.operation)["main"]
     write_reflection(main, "format", str(ARTIFACT_FORMAT))
-    write_reflection(main, "build", json.dumps(build))
+    write_reflection(main, "build", json.dumps(build | {"dispatches": dispatch_count.BLANK}))
 
 
 def compile_module(module: ir.Module, options: CompileOptions) -> bytes:

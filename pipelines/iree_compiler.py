@@ -8,6 +8,7 @@ from iree.compiler.tools.binaries import find_tool
 from ..graph import BackendError
 from ..graph.processes import workplace
 from ..graph.text import printable
+from . import dispatch_count
 
 COMMON_FLAGS = (
     "--iree-input-type=none",
@@ -22,7 +23,9 @@ COMMON_FLAGS = (
 def run_iree(bytecode: bytes, flags: Sequence[str], shows_output: bool = False) -> bytes:
     with workplace() as place:
         output = place.folder / "module.vmfb"
-        command = [find_tool("iree-compile"), "-", "-o", str(output), *COMMON_FLAGS, *flags]
+        statistics = place.folder / "statistics.json"
+        own_flags = [*COMMON_FLAGS, *dispatch_count.counting_flags(statistics)]
+        command = [find_tool("iree-compile"), "-", "-o", str(output), *own_flags, *flags]
         finished = place.run("iree-compile", command, bytecode)
         if shows_output:
             sys.stderr.write(printable((finished.stdout + finished.stderr).decode(errors="replace")))
@@ -30,7 +33,7 @@ def run_iree(bytecode: bytes, flags: Sequence[str], shows_output: bool = False) 
             raise BackendError(_describe_failure(finished.returncode, finished.stderr))
         if not output.exists():
             raise BackendError("iree-compile wrote no module")
-        return output.read_bytes()
+        return dispatch_count.fill_in(output.read_bytes(), dispatch_count.read_count(statistics))
 
 
 def _describe_failure(status: int, output: bytes) -> str:

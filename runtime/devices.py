@@ -3,9 +3,9 @@
 import ctypes
 import os
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import iree.runtime as iree
 from iree.runtime import _binding
@@ -13,10 +13,18 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 from ..graph import BackendError, InvalidInput, NoDevice
 from ..graph.cpus import CPU_LEVELS
+from ..graph.gpus import LAVAPIPE_LOOP_LIMIT, ptx_level
+from . import chips, probes
 
 KINDS = ("cpu", "vulkan", "cuda")
-_DEFAULT_CHIP = {"vulkan": "ampere", "cuda": "sm_80"}
+# Picks among the devices of one kind, as `--device` does.
+DEVICE_VARIABLE = "LOWERDECK_DEVICE"
+_DEFAULT_CHIP = {"vulkan": "generic", "cuda": "sm_80"}
+_BELOW_BASELINE = "IREE needs Vulkan 1.3 with scalar block layout; install a newer driver"
+# A Vulkan driver that runs on the CPU is much slower than the CPU's own kernels.
+_BEST_FIRST = ("cuda", "discrete", "integrated", "virtual", "other", "cpu", "software")
 _INSTALL_HINT = {
+    "cpu": f"lowerdeck compiles for {', '.join(CPU_LEVELS)}",
     "vulkan": "install your GPU's Vulkan driver, or mesa-vulkan-drivers for one that runs on the CPU",
     "cuda": "install NVIDIA's driver, which provides libcuda",
 }
@@ -33,6 +41,30 @@ class Device:
     name: str
     target: str
     driver_id: int = 0
+    facts: probes.VulkanFacts | probes.CudaFacts | None = None
+    # Why it can run nothing, if so.
+    obstacle: str = ""
+
+    @property
+    def number(self) -> int:
+        return max(self.driver_id - 1, 0)
+
+    @property
+    def id(self) -> str:
+        return f"{self.kind}:{self.number}"
+
+    def __str__(self) -> str:
+        return f"{self.id} ({self.name})"
+
+    def rank(self) -> int:
+        return _BEST_FIRST.index(self.facts.type if isinstance(self.facts, probes.VulkanFacts) else self.kind)
+
+    def shortfalls(self, target: str, longest_loop: int = 0) -> list[str]:
+        chip = target.partition(":")[2]
+        if self.facts is None:
+            return missing_cpu_features(chip) if chip in CPU_LEVELS else []
+        stops_early = self.target.startswith("vulkan:llvmpipe") and longest_loop >= LAVAPIPE_LOOP_LIMIT
+        return chips.shortfalls(self.facts, chip) + [f"loops of {longest_loop:,} rounds"] * stops_early
 
 
 def _immortal(native: _Native) -> _Native:
@@ -62,52 +94,137 @@ def _gpu_driver(kind: str) -> iree.HalDriver:
 
 @cache
 def devices_of(kind: str) -> tuple[Device, ...]:
+    """Those that can run something, best first."""
+    return tuple(sorted((d for d in all_devices_of(kind) if not d.obstacle), key=Device.rank))
+
+
+@cache
+def all_devices_of(kind: str) -> tuple[Device, ...]:
     if kind == "cpu":
         levels = [level for level in CPU_LEVELS if not missing_cpu_features(level)]
         return tuple(Device(kind, f"{usable_cores()} cores", f"cpu:{level}") for level in levels[:1])
     try:
-        found = _gpu_driver(kind).query_available_devices()
+        listed = _gpu_driver(kind).query_available_devices()
     except (RuntimeError, ValueError, IndexError):
         return ()
-    return tuple(
-        Device(kind, info["name"], f"{kind}:{_chip(kind, info['name'])}", info["device_id"]) for info in found
-    )
+    if kind == "cuda":
+        return tuple(map(_cuda_device, listed))
+    by_path = {f"GPU-{facts.uuid}": facts for facts in probes.vulkan_facts()}
+    return tuple(_vulkan_device(entry, by_path.get(entry["path"])) for entry in listed)
 
 
-def _chip(kind: str, device_name: str) -> str:
-    return "llvmpipe" if device_name.startswith("llvmpipe") else _DEFAULT_CHIP[kind]
+def _vulkan_device(entry: dict[str, Any], facts: probes.VulkanFacts | None) -> Device:
+    if facts is None or entry["name"].endswith("[below baseline]"):
+        return Device("vulkan", entry["name"], "", entry["device_id"], None, _BELOW_BASELINE)
+    return Device("vulkan", facts.name, f"vulkan:{chips.vulkan_chip(facts)}", entry["device_id"], facts)
+
+
+def _cuda_device(entry: dict[str, Any]) -> Device:
+    facts = probes.cuda_facts(entry["device_id"] - 1)
+    if facts is None:
+        return Device("cuda", entry["name"], "", entry["device_id"], None, "its driver does not answer")
+    chip = chips.cuda_chip(facts)
+    lacking = chips.shortfalls(facts, chip if facts.capability >= 60 else "sm_60")
+    obstacle = f"it lacks {', '.join(lacking)}" if lacking else ""
+    return Device("cuda", entry["name"], f"cuda:{chip}", entry["device_id"], facts, obstacle)
+
+
+def why_no_device(kind: str) -> str:
+    unusable = [f"{device.name} cannot be used: {device.obstacle}" for device in all_devices_of(kind)]
+    return "; ".join(unusable) or f"no {kind} device was found; {_INSTALL_HINT[kind]}"
+
+
+def select(selector: str) -> list[Device]:
+    """The devices that a kind, an id such as `vulkan:1`, or a part of a name stands for."""
+    kind, _, number = selector.partition(":")
+    if kind in KINDS and not devices_of(kind):
+        raise NoDevice(why_no_device(kind))
+    if kind in KINDS:
+        chosen = [d for d in devices_of(kind) if not number or d.id == selector]
+    else:
+        chosen = [d for d in _usable_devices() if selector and selector.lower() in d.name.lower()]
+    if not chosen:
+        here = ", ".join(map(str, _usable_devices()))
+        raise NoDevice(f"there is no device {selector!r}; this machine has {here}")
+    return chosen
+
+
+def _usable_devices() -> list[Device]:
+    return [device for kind in KINDS for device in devices_of(kind)]
+
+
+def _preferred() -> list[Device]:
+    selector = os.environ.get(DEVICE_VARIABLE)
+    return select(selector) if selector else []
+
+
+def _candidates(kind: str) -> list[Device]:
+    return [device for device in _preferred() if device.kind == kind] or list(devices_of(kind))
+
+
+def kind_of(target: str) -> str:
+    kind = target.partition(":")[0]
+    if kind not in KINDS:
+        raise InvalidInput(f"unknown target {target!r}; the targets are {', '.join(KINDS)}")
+    return kind
 
 
 def resolve_target(target: str) -> str:
-    """A bare kind means this machine's device, or a stated default where there is none."""
-    kind, _, chip = target.partition(":")
-    if kind not in KINDS:
-        raise InvalidInput(f"unknown target {target!r}; the targets are {', '.join(KINDS)}")
-    if chip:
+    """A bare kind means this machine's device, or a stated default where there is none.
+
+    Commas join the targets of one artifact.
+    """
+    if "," in target:
+        return ",".join(dict.fromkeys(map(resolve_target, target.split(","))))
+    kind = kind_of(target)
+    if target != kind:
         return target
     if devices_of(kind):
-        return devices_of(kind)[0].target
+        return _candidates(kind)[0].target
     if kind == "cpu":
-        raise NoDevice(f"this CPU is none that lowerdeck compiles for: {', '.join(CPU_LEVELS)}")
+        raise NoDevice(why_no_device(kind))
     return f"{kind}:{_DEFAULT_CHIP[kind]}"
 
 
-def device_for(target: str) -> Device:
-    kind, _, chip = target.partition(":")
-    if kind == "cpu" and chip in CPU_LEVELS and missing_cpu_features(chip):
-        raise NoDevice(
-            f"the artifact is for {target}, and this CPU lacks {', '.join(missing_cpu_features(chip))}; "
-            "compile it again with --target cpu"
-        )
-    if not devices_of(kind):
-        raise NoDevice(f"no {kind} device was found; {_INSTALL_HINT.get(kind, 'see `lowerdeck devices`')}")
-    return devices_of(kind)[0]
+def remarks_on(target: str) -> list[str]:
+    """Where a target is not quite what was asked for."""
+    remarks = []
+    for name in target.split(","):
+        kind, _, chip = resolve_target(name).partition(":")
+        if name == kind and not devices_of(kind):
+            remarks.append(f"this machine has no {kind} device, so the target is the default, {kind}:{chip}")
+        if kind == "cuda" and chip != f"sm_{ptx_level(chip)}":
+            remarks.append(f"{chip} gets the PTX of sm_{ptx_level(chip)}, which the driver builds for it")
+    return remarks
+
+
+def device_for(target: str, selector: str | None = None, longest_loop: int = 0) -> Device:
+    """The best device that runs one of an artifact's targets. Its `target` is that one."""
+    wanted, preferred = None if selector is None else select(selector), _preferred()
+    able, reasons = [], []
+    for name in target.split(","):
+        kind = kind_of(name)
+        candidates = _candidates(kind) if wanted is None else [d for d in wanted if d.kind == kind]
+        if not candidates:
+            reasons.append(why_no_device(kind) if wanted is None else f"{selector!r} does not run {name}")
+        for device in candidates:
+            if lacking := device.shortfalls(name, longest_loop):
+                subject = "this CPU" if kind == "cpu" else device.name
+                reasons.append(
+                    f"the artifact is for {name}, and {subject} lacks {', '.join(lacking)}; "
+                    f"compile it again with --target {kind}"
+                )
+            else:
+                able.append((device not in preferred, device.rank(), replace(device, target=name)))
+    if not able:
+        raise NoDevice("; ".join(reasons))
+    return min(able, key=lambda entry: entry[:2])[2]
 
 
 def open_device(device: Device, threads: int) -> iree.HalDevice:
     with _opening:
         try:
-            return _open_cpu(threads) if device.kind == "cpu" else _open_gpu(device)
+            return _open_cpu(threads) if device.kind == "cpu" else _open_gpu(device.kind, device.driver_id)
         except (RuntimeError, ValueError, IndexError) as error:
             raise BackendError(f"cannot open {device.name}: {error}") from None
 
@@ -120,9 +237,10 @@ def _open_cpu(threads: int) -> iree.HalDevice:
             f"--task_topology_group_count={threads}", f"--task_worker_spin_us={_WORKER_SPIN_MICROSECONDS}"
         )
     driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
-    return _immortal(driver.create_default_device())
+    # Without the cache, each call would get its temporaries from the system and have them zeroed.
+    return _immortal(driver.create_default_device(["caching"]))
 
 
 @cache
-def _open_gpu(device: Device) -> iree.HalDevice:
-    return _immortal(_gpu_driver(device.kind).create_device(device.driver_id))
+def _open_gpu(kind: str, driver_id: int) -> iree.HalDevice:
+    return _immortal(_gpu_driver(kind).create_device(driver_id))

@@ -10,39 +10,52 @@ import iree.runtime as iree
 import numpy as np
 
 from ..graph import BackendError, InvalidInput, TensorSpec
-from ..graph.arrays import fit_inputs
-from . import transfers
 from .artifact import Artifact, read_artifact
+from .device_arrays import DeviceArray, on_device
 from .devices import device_for, open_device, usable_cores, vm_instance
+from .gpu_call import GpuCall
 from .host_call import HostCall
+from .transfers import DEVICE_ERRORS, argument_list
 
 # A thread pays for its waking only with about this many multiply-adds to do.
 _WORK_PER_THREAD = 25_000_000
 _MOST_DEFAULT_THREADS = 8
-_DEVICE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 
 
 class Session:
     """An artifact loaded on a device. Calls from several threads take turns.
 
-    `threads` is for CPU targets; by default it suits the size of the graph.
+    `threads` is for CPU targets; by default it suits the size of the graph. `device` is a kind, an id such
+    as `cuda:1`, or a part of a name; by default it is the best that runs one of the artifact's targets.
     """
 
-    def __init__(self, artifact: Artifact | str | os.PathLike[str], threads: int | None = None) -> None:
+    def __init__(
+        self,
+        artifact: Artifact | str | os.PathLike[str],
+        threads: int | None = None,
+        *,
+        device: str | None = None,
+    ) -> None:
         if not isinstance(artifact, Artifact):
             artifact = read_artifact(Path(artifact))
         if threads is not None and threads < 1:
             raise InvalidInput(f"threads must be at least 1, not {threads}")
-        self._module, self._signature, self._target = artifact._module, artifact._signature, artifact.target
+        self._module, self._signature = artifact._module, artifact._signature
         self._threads = threads or _default_threads(artifact._build["multiply_adds"])
-        self._found = device_for(self._target)
+        self._found = device_for(artifact.target, device, artifact._build.get("longest_loop", 0))
         self._device = open_device(self._found, self._threads)
         self._main = self._module.lookup_function("main")
         self._lock = threading.Lock()
         self.reset()
 
+        self._had_choice = len(artifact._build["targets"]) > 1
         self._on_host = self._found.kind == "cpu"
-        self._host = HostCall(self._device, self._signature) if self._on_host else None
+        try:
+            self._call = (HostCall if self._on_host else GpuCall)(self._device, self._signature)
+        except DEVICE_ERRORS as error:
+            raise BackendError(
+                f"{self._found.name} has no room for the inputs and results: {error}"
+            ) from None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -54,7 +67,13 @@ class Session:
 
     @property
     def target(self) -> str:
-        return self._target
+        """The one of the artifact's targets that runs."""
+        return self._found.target
+
+    @property
+    def device(self) -> str:
+        """Its id and name, such as `cuda:0 (NVIDIA H100)`."""
+        return str(self._found)
 
     def reset(self) -> None:
         """Give the graph's variables their initial values again."""
@@ -62,31 +81,41 @@ class Session:
             try:
                 hal = iree.create_hal_module(vm_instance(), self._device)
                 self._context = iree.VmContext(vm_instance(), [hal, self._module])
-            except _DEVICE_ERRORS as error:
+            except DEVICE_ERRORS as error:
                 raise BackendError(f"{self._found.name} cannot load the artifact: {error}") from None
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The results, as plain arrays that outlive the session."""
         with self._lock:
             try:
-                if self._host:
-                    return self._host.run(self._context, self._main, inputs)
-                results = iree.VmVariantList(len(self.outputs))
-                self._context.invoke(self._main, self._arguments(inputs), results)
-                return {
-                    spec.name: transfers.download(
-                        self._device, spec, results.get_as_object(at, iree.HalBufferView)
-                    )
-                    for at, spec in enumerate(self.outputs)
-                }
-            except _DEVICE_ERRORS as error:
+                return self._call.run(self._context, self._main, inputs)
+            except DEVICE_ERRORS as error:
                 raise BackendError(f"{self._found.name} failed: {error}") from None
 
+    def upload(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
+        """The inputs on the device, for any number of calls to `run_on_device`."""
+        try:
+            return on_device(self._found, self._device, self.inputs, inputs)
+        except DEVICE_ERRORS as error:
+            raise BackendError(f"{self._found.name} failed: {error}") from None
+
+    def run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
+        """Like `run`, but the results stay on the device, and inputs already there are not copied."""
+        arguments, results = self._arguments(inputs), iree.VmVariantList(len(self.outputs))
+        with self._lock:
+            try:
+                self._context.invoke(self._main, arguments, results)
+            except DEVICE_ERRORS as error:
+                raise BackendError(f"{self._found.name} failed: {error}") from None
+        return {
+            spec.name: DeviceArray(
+                self._found, self._device, spec, results.get_as_object(at, iree.HalBufferView)
+            )
+            for at, spec in enumerate(self.outputs)
+        }
+
     def _arguments(self, inputs: Mapping[str, Any]) -> iree.VmVariantList:
-        arrays = fit_inputs(self.inputs, inputs).values()
-        return transfers.argument_list(
-            [transfers.upload(self._device, *pair) for pair in zip(self.inputs, arrays)]
-        )
+        return argument_list([array._view for array in self.upload(inputs).values()])
 
     def _without_transfers(self, inputs: Mapping[str, Any]) -> Callable[[], None]:
         """A call with its inputs already on the device and its results left there, for timing."""

@@ -1,10 +1,14 @@
 """Moving arrays to a GPU and back."""
 
+import ctypes
+from collections.abc import Iterable
+
 import iree.runtime as iree
 import numpy as np
 
 from ..graph import DType, TensorSpec
 
+DEVICE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 _ELEMENT_TYPES = {
     DType.BOOL: iree.HalElementType.BOOL_8,
     DType.FP8E4M3: iree.HalElementType.FLOAT_8_E4M3_FN,
@@ -37,13 +41,45 @@ def upload(device: iree.HalDevice, spec: TensorSpec, array: np.ndarray) -> iree.
     return iree.HalBufferView(buffer, spec.shape, element_type(spec))
 
 
+def device_view(device: iree.HalDevice, spec: TensorSpec) -> iree.HalBufferView:
+    size = spec.type.size * spec.dtype.itemsize
+    buffer = device.allocator.allocate_buffer(iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, size)
+    return iree.HalBufferView(buffer, spec.shape, element_type(spec))
+
+
+class Staging:
+    """Host memory that the device can copy from and to, and an array over it."""
+
+    def __init__(self, device: iree.HalDevice, spec: TensorSpec) -> None:
+        size = spec.type.size * spec.dtype.itemsize
+        self.buffer = device.allocator.allocate_buffer(
+            iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
+            iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING,
+            size,
+        )
+        # The bindings map for reading only. The memory is coherent, so writing needs no more than this.
+        self._mapping = self.buffer.map()
+        memory = (ctypes.c_char * size).from_address(np.frombuffer(self._mapping, np.uint8).ctypes.data)
+        self.array = np.ndarray(spec.shape, spec.dtype, memory)
+
+
+class Copier:
+    """Queues several copies, and waits once."""
+
+    def __init__(self, device: iree.HalDevice) -> None:
+        self._device, self._progress, self._done = device, device.create_semaphore(0), 0
+
+    def copy(self, pairs: Iterable[tuple[iree.HalBuffer, iree.HalBuffer]]) -> None:
+        progress = self._progress
+        for source, destination in pairs:
+            self._device.queue_copy(
+                source, destination, [(progress, self._done)], [(progress, self._done + 1)]
+            )
+            self._done += 1
+        progress.wait(self._done)
+
+
 def download(device: iree.HalDevice, spec: TensorSpec, view: iree.HalBufferView) -> np.ndarray:
-    staging = device.allocator.allocate_buffer(
-        iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
-        iree.BufferUsage.TRANSFER_TARGET | iree.BufferUsage.MAPPING_SCOPED,
-        view.get_buffer().byte_length(),
-    )
-    done = device.create_semaphore(0)
-    device.queue_copy(view.get_buffer(), staging, [(done, 0)], [(done, 1)])
-    done.wait(1)
-    return staging.map().asarray(spec.shape, spec.dtype).copy()
+    staging = Staging(device, spec)
+    Copier(device).copy([(view.get_buffer(), staging.buffer)])
+    return staging.array.copy()

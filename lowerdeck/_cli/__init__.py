@@ -7,7 +7,7 @@ import typer
 
 from ..graph import Error
 from ..graph.files import protecting_inputs
-from . import bench, cache, check, compile, conformance, devices, inspect, run
+from . import bench, bundle, cache, check, compile, conformance, devices, inspect, run
 from .output import complain
 
 app = typer.Typer(
@@ -24,6 +24,8 @@ app.command("run")(run.run)
 app.command("check")(check.check)
 app.command("bench")(bench.bench)
 app.command("conformance")(conformance.conformance)
+app.command("bundle")(bundle.bundle)
+app.command("replay", context_settings=bundle.UNPARSED)(bundle.replay)
 app.command("devices")(devices.devices)
 app.command("cache")(cache.cache)
 

@@ -21,6 +21,7 @@ def bench(
     path: options.ModelOrArtifact,
     inputs: options.Inputs = None,
     target: options.Target = None,
+    device: options.Device = None,
     no_kernels: options.NoKernels = False,
     dump_ir: options.DumpIr = None,
     iree_flags: options.IreeFlags = None,
@@ -40,7 +41,7 @@ def bench(
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
     settings = options.compile_settings(no_kernels, dump_ir, iree_flags)
     if profile:
-        if no_kernels or (target or "cpu").partition(":")[0] != "cpu":
+        if no_kernels or options.chosen_targets(target, device)[0].partition(":")[0] != "cpu":
             raise InvalidInput(
                 "--profile times generated kernels, so it needs a cpu target and no --no-kernels"
             )
@@ -50,7 +51,7 @@ def bench(
             profile_model(model, arrays, target or "cpu", threads or 1, seconds, **settings), as_json
         )
         return
-    session = open_runner(path, load, target, settings, threads)
+    session = open_runner(path, load, target, settings, threads, device)
     if not isinstance(session, Session):
         raise InvalidInput("bench times compiled code, not the oracle")
     arrays = files.arrays(session.inputs) if files else random_inputs(session.inputs, seed)
@@ -59,14 +60,18 @@ def bench(
         "without_transfers": session._without_transfers(arrays),
     }
     latencies = measure(calls, seconds)
-    facts: dict[str, Any] = {"target": session.target, "threads": session._threads}
+    facts: dict[str, Any] = {"target": session.target, "device": session.device, "threads": session._threads}
     if as_json:
         timed = {name: _as_data(latency) for name, latency in latencies.items()}
         print_json(facts | timed | {"notes": session._signature.notes})
         return
     for line in session._signature.notes:
         note(line)
-    say(f"{session.target}, threads: {session._threads}" if session._on_host else session.target)
+    say(
+        f"{session.target}, threads: {session._threads}"
+        if session._on_host
+        else f"{session.target} on {session.device}"
+    )
     rows = [
         (name.replace("_", " "), f"{latency.median * 1e6:,.1f}", f"{latency.best * 1e6:,.1f}", latency.calls)
         for name, latency in latencies.items()

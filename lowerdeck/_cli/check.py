@@ -20,10 +20,8 @@ _EXIT_STATUS = {"pass": 0, "mismatch": 1, "undefined": UndefinedResult.exit_stat
 
 def check(
     paths: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="The models to check.")],
-    targets: Annotated[
-        list[str] | None,
-        typer.Option("--target", metavar="TARGET", help="cpu (the default), vulkan, cuda, ..."),
-    ] = None,
+    targets: options.Targets = None,
+    device: options.Device = None,
     inputs: options.Inputs = None,
     expected: Annotated[
         list[str] | None,
@@ -49,7 +47,7 @@ def check(
     given, known = ArrayFiles(inputs), ArrayFiles(expected)
     load = options.load_options(input_shapes, outputs, random_weights, given.shapes)
     options.refuse_overwriting(page, [*paths, *given.paths, *known.paths])
-    targets = list(dict.fromkeys(targets or ["cpu"]))
+    targets = options.chosen_targets(targets, device)
     is_one_of_many = len(paths) * len(targets) > 1
     reports: list[Report] = []
     failures: list[Error] = []

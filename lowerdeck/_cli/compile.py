@@ -10,6 +10,7 @@ from .._compile import compile_with
 from .._model import read_model
 from .._reproducer import reproducing_failures
 from ..graph.files import write_atomically
+from ..runtime.devices import remarks_on
 from . import options
 from .inputs import ArrayFiles
 from .output import describe_specs, note, print_json, say
@@ -50,7 +51,8 @@ def compile_(
     destination: Annotated[
         Path | None, typer.Option("-o", help="Where to write; else MODEL's name, here.")
     ] = None,
-    target: options.Target = None,
+    targets: options.Targets = None,
+    device: options.Device = None,
     no_kernels: options.NoKernels = False,
     dump_ir: options.DumpIr = None,
     iree_flags: options.IreeFlags = None,
@@ -61,17 +63,18 @@ def compile_(
     random_weights: options.RandomWeights = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compile the model to a .vmfb, which stock iree-run-module also runs."""
+    """Compile the model to a .vmfb, which stock iree-run-module also runs. Several targets share one."""
     files = ArrayFiles(inputs)
     destination = destination or Path(f"{path.resolve().stem}.vmfb")
     options.refuse_overwriting(destination, [path, *files.paths])
     model = read_model(path, options.load_options(input_shapes, outputs, random_weights, files.shapes))
-    target, settings = target or "cpu", options.compile_settings(no_kernels, dump_ir, iree_flags)
+    target = ",".join(options.chosen_targets(targets, device))
+    settings = options.compile_settings(no_kernels, dump_ir, iree_flags)
     arrays = files.arrays(model.inputs) if files and reproducer else None
     with reproducing_failures(reproducer, model, arrays, target, settings, runs=False):
         artifact = compile_with(model, target, **settings)
     artifact.save(destination)
-    notes = artifact._signature.notes
+    notes = [*artifact._signature.notes, *remarks_on(target)]
     if as_json:
         signature = {"inputs": describe_specs(artifact.inputs), "outputs": describe_specs(artifact.outputs)}
         print_json({"path": str(destination), "target": artifact.target, **signature, "notes": notes})

@@ -14,7 +14,7 @@ import typer
 from ..graph import InvalidInput
 from ..graph.files import write_atomically
 from ..runtime.devices import device_for, resolve_target, usable_cores
-from .options import Json, NoKernels
+from .options import Device, Json, NoKernels, chosen_targets
 from .output import print_json, print_table, say
 
 # The other commands should not pay for importing the runner.
@@ -32,6 +32,7 @@ def conformance(
     targets: Annotated[
         Words, typer.Option("--target", help="cpu (the default), vulkan, cuda, or numpy.")
     ] = None,
+    device: Device = None,
     no_kernels: NoKernels = False,
     constants_as_inputs: Annotated[
         bool, typer.Option("--constants-as-inputs", help="Feed constant data at run time, so none is folded.")
@@ -61,7 +62,7 @@ def conformance(
     from .._conformance.batch import ORACLE, Settings
     from .._conformance.cases import Selection, find_cases
 
-    settings = Settings(tuple(dict.fromkeys(targets or ["cpu"])), not no_kernels, constants_as_inputs)
+    settings = Settings(tuple(chosen_targets(targets, device)), not no_kernels, constants_as_inputs)
     for target in settings.targets:
         if target != ORACLE and not scheduler:
             device_for(resolve_target(target))

@@ -1,19 +1,52 @@
 """`lowerdeck devices`."""
 
-from ..runtime.devices import KINDS, devices_of, resolve_target
+from typing import Any
+
+from ..graph.gpus import VULKAN_FEATURES, ptx_level
+from ..runtime.chips import abilities
+from ..runtime.devices import KINDS, Device, all_devices_of, devices_of, resolve_target, why_no_device
+from ..runtime.probes import CudaFacts, VulkanFacts
 from . import options
-from .output import print_json, print_table
+from .output import print_json, print_table, say
 
 
 def devices(as_json: options.Json = False) -> None:
-    """List this machine's devices, and the target that each one gets."""
-    found = [device for kind in KINDS for device in devices_of(kind)]
-    if as_json:
-        print_json({"devices": [{"kind": d.kind, "name": d.name, "target": d.target} for d in found]})
-        return
+    """List this machine's devices, what they support, and the target that each one gets."""
+    found = [_described(device) for kind in KINDS for device in devices_of(kind)]
+    unusable = [
+        {"id": d.id, "name": d.name, "reason": d.obstacle}
+        for k in KINDS
+        for d in all_devices_of(k)
+        if d.obstacle
+    ]
     absent = [
-        (kind, "none found; compiles only", resolve_target(kind))
+        {"kind": kind, "default_target": resolve_target(kind), "reason": why_no_device(kind)}
         for kind in KINDS[1:]
         if not devices_of(kind)
     ]
-    print_table(("kind", "device", "target"), [(d.kind, d.name, d.target) for d in found] + absent)
+    if as_json:
+        return print_json({"devices": found, "unusable": unusable, "absent": absent})
+    rows = [(d["id"], d["name"], d["target"], ", ".join(d["supports"])) for d in found]
+    rows += [(d["id"], d["name"], "", f"nothing: {d['reason']}") for d in unusable]
+    rows += [(gap["kind"], "none found; compiles only", gap["default_target"], "") for gap in absent]
+    print_table(("id", "device", "target", "supports"), rows)
+    for gap in absent:
+        say(f"note: {gap['reason']}")
+
+
+def _described(device: Device) -> dict[str, Any]:
+    facts, supports = device.facts, []
+    if isinstance(facts, VulkanFacts):
+        gpu = abilities(facts)
+        supports = [feature for feature in VULKAN_FEATURES if feature in gpu.features]
+        supports += [f"subgroups of {facts.subgroup}", *(["cooperative matrices"] if gpu.matrices else [])]
+    elif isinstance(facts, CudaFacts):
+        level = ptx_level(device.target.partition(":")[2])
+        supports = [*VULKAN_FEATURES, "CUDA {}.{}".format(*facts.release), f"PTX of sm_{level}"]
+    return {
+        "id": device.id,
+        "kind": device.kind,
+        "name": device.name,
+        "target": device.target,
+        "supports": supports,
+    }

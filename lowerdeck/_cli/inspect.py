@@ -61,7 +61,7 @@ def _artifact_facts(path: Path) -> dict[str, Any]:
         "version": str(ARTIFACT_FORMAT),
         "target": artifact.target,
         **_signature_facts(artifact._signature),
-        **{key: value for key, value in artifact._build.items() if key != "targets"},
+        **{key: value for key, value in artifact._build.items() if key not in ("targets", "longest_loop")},
         "notes": list(artifact._signature.notes),
     }
 
@@ -70,6 +70,8 @@ def _print_facts(facts: dict[str, Any]) -> None:
     for key, value in facts.items():
         if value is not None and not isinstance(value, list | dict):
             say(f"{key.replace('_', '-')}: {f'{value:,}' if type(value) is int else value}")
+    if isinstance(facts.get("dispatches"), dict):
+        say("dispatches: " + ", ".join(f"{count} on {name}" for name, count in facts["dispatches"].items()))
     rows = [
         (
             role,

@@ -1,13 +1,15 @@
 """Options that several commands share."""
 
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ..graph import InvalidInput, LoadOptions, Shape
+from ..runtime.devices import DEVICE_VARIABLE, select
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A TOSA graph or an Espresso network.")]
 ModelOrArtifact = Annotated[Path, typer.Argument(metavar="MODEL|VMFB", help="A model, or a compiled one.")]
@@ -31,6 +33,27 @@ Inputs = Annotated[
 Target = Annotated[
     str | None,
     typer.Option("--target", metavar="TARGET", help="cpu (the default), vulkan, cuda, cuda:sm_80, ..."),
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option("--target", metavar="TARGET", help="cpu (the default), vulkan, cuda, ... May be repeated."),
+]
+
+
+def _prefer_device(context: typer.Context, selector: str | None) -> str | None:
+    """By way of the environment, so that the command's worker processes choose alike."""
+    if selector is not None:
+        earlier = os.environ.get(DEVICE_VARIABLE, "")
+        os.environ[DEVICE_VARIABLE] = select(selector)[0].id
+        context.call_on_close(lambda: os.environ.update({DEVICE_VARIABLE: earlier}))
+    return selector
+
+
+Device = Annotated[
+    str | None,
+    typer.Option(
+        "--device", metavar="ID", callback=_prefer_device, help="cuda:1, or a part of a name: see `devices`."
+    ),
 ]
 NoKernels = Annotated[
     bool, typer.Option("--no-kernels", help="Take the portable path: no generated kernels.")
@@ -60,6 +83,15 @@ def load_options(
 ) -> LoadOptions:
     shapes = dict(map(_parse_shape, input_shapes or ()))
     return LoadOptions(shapes, shape_hints or {}, tuple(outputs or ()), random_weights)
+
+
+def chosen_targets(targets: Sequence[str] | str | None, device: str | None) -> list[str]:
+    """With no --target, the kind of --device, or else the CPU."""
+    named = [targets] if isinstance(targets, str) else list(dict.fromkeys(targets or ()))
+    kind = "cpu" if device is None else select(device)[0].kind
+    if device is not None and named and kind not in re.split("[:,]", ",".join(named)):
+        raise InvalidInput(f"--device {device} is a {kind} device, and cannot run {', '.join(named)}")
+    return named or [kind]
 
 
 def compile_settings(no_kernels: bool, dump_ir: Path | None, iree_flags: list[str] | None) -> dict[str, Any]:

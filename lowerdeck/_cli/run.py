@@ -33,6 +33,7 @@ def run(
         Path | None, typer.Option("--labels", metavar="FILE", help="Class names, one a line.")
     ] = None,
     target: options.Target = None,
+    device: options.Device = None,
     no_kernels: options.NoKernels = False,
     dump_ir: options.DumpIr = None,
     iree_flags: options.IreeFlags = None,
@@ -48,9 +49,11 @@ def run(
     options.refuse_overwriting(destination, [path, *files.paths, *filter(None, [labels_file])])
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
     runner = open_runner(
-        path, load, target, options.compile_settings(no_kernels, dump_ir, iree_flags), threads
+        path, load, target, options.compile_settings(no_kernels, dump_ir, iree_flags), threads, device
     )
     notes = list(signature_of(runner).notes)
+    if isinstance(runner, Session) and (runner._had_choice or not runner._on_host):
+        notes.append(f"running {runner.target} on {runner.device}")
     if runner.inputs and not files:
         notes.append(f"no --inputs were given, so they are random (seed {seed})")
     arrays = files.arrays(runner.inputs) if files else random_inputs(runner.inputs, seed)
@@ -68,6 +71,7 @@ def run(
         print_json(
             {
                 "target": ran_on,
+                "device": runner.device if isinstance(runner, Session) else None,
                 "outputs": described,
                 "classes": classes,
                 "path": written,

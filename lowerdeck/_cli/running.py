@@ -9,12 +9,18 @@ from .._compile import compile_with
 from .._model import Model, read_model
 from ..graph import InvalidInput, LoadOptions, Signature
 from ..runtime.artifact import is_artifact_file, read_artifact
-from ..runtime.devices import device_for, resolve_target
+from ..runtime.devices import device_for, kind_of, resolve_target
 from ..runtime.session import Session
+from .options import chosen_targets
 
 
 def open_runner(
-    path: Path, load: LoadOptions, target: str | None, settings: dict[str, Any], threads: int | None
+    path: Path,
+    load: LoadOptions,
+    target: str | None,
+    settings: dict[str, Any],
+    threads: int | None,
+    device: str | None = None,
 ) -> Session | Model:
     if is_artifact_file(path):
         if settings or replace(load, shape_hints={}) != LoadOptions():
@@ -22,12 +28,16 @@ def open_runner(
                 f"{path} is already compiled: its shapes, outputs, weights, kernels and flags are fixed"
             )
         artifact = read_artifact(path)
-        if target not in (None, artifact.target, artifact.target.partition(":")[0]):
+        held = artifact.target.split(",")
+        if target not in (None, *held, *map(kind_of, held)):
             raise InvalidInput(f"{path} is compiled for {artifact.target}, not {target}")
-        return Session(artifact, threads)
+        if target and device:
+            chosen_targets(target, device)
+        return Session(artifact, threads, device=device or (target and kind_of(target)))
+    (target,) = chosen_targets(target, device)
     if target == ORACLE:
         return read_model(path, load)
-    target = resolve_target(target or "cpu")
+    target = resolve_target(target)
     model = read_model(path, load)
     device_for(target)
     return Session(compile_with(model, target, **settings), threads)

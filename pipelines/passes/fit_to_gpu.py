@@ -32,9 +32,7 @@ def refuse_missing_types(module: ir.Module, target: Target) -> None:
                 isinstance(value.type, ir.RankedTensorType)
                 and (size := type_of(value).dtype.numpy.itemsize) in lacking
             ):
-                raise Unsupported(
-                    f"{Op(op).source_name!r} needs {8 * size}-bit elements, and {target.name} lacks int{8 * size}"
-                )
+                raise Unsupported(f"{Op(op).source_name!r} needs int{8 * size}, which {target.name} lacks")
 
 
 def declare_device(module: ir.Module, target: Target, longest_loop: tuple[int, str]) -> None:

@@ -13,7 +13,7 @@ from ..arithmetic.registers import register_dtype, widen
 from ..ir import tensors
 from ..ir.constants import tensor_constant
 from ..ir.numbers import Num
-from ..ir.ops import Op, Rule, create, rewrite, type_of
+from ..ir.ops import Op, Rule, rewrite, type_of
 from ..windows import tap_counts, window_axes
 from .lower_contractions import centred, window_expressions
 
@@ -30,9 +30,6 @@ def _fold_axis(source: ir.Value, axis: int, start: int, combine: Combine) -> ir.
     folded = tensors.generic(
         [(source, loops)], (initial, loops[:axis] + loops[axis + 1 :]), whole.rank, combine
     )
-    if any(size > 1 for size in after):
-        # Fused with an op that broadcasts it back, as in a softmax, an outer reduction is wrong on Vulkan.
-        folded = create("util.optimization_barrier", [folded], [folded.type]).result
     return tensors.reshape(folded, (*before, 1, *after))
 
 

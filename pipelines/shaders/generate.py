@@ -1,4 +1,4 @@
-"""The pass that turns `linalg` into shaders. It leaves IREE scatters, slices in loops and tensor-core work."""
+"""The pass that turns `linalg` into shaders. IREE keeps scatters, slices in loops and tensor-core work."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from iree.compiler import ir
 
 from ...graph.errors import blaming
 from ..ir.numbers import index
-from ..ir.ops import Op, blocks, type_of, users
+from ..ir.ops import Op, blocks, rewrite, type_of, users
 from ..kernels.control import ceil_div, unravel, when
 from .builder import Shader, Shelf
 from .elements import Elements, Position, Team
@@ -17,6 +17,8 @@ from .tensor_cores import left_to_tensor_cores
 
 
 def generate_shaders(module: ir.Module, shelf: Shelf, kind: str, tuned: bool) -> None:
+    # Barriers keep IREE from fusions that it gets wrong, and IREE will fuse nothing here.
+    rewrite(module, {"util.optimization_barrier": lambda op: op.operands})
     outer = [block for block in blocks(module.operation) if block.owner.operation.name != "linalg.generic"]
     # Inner blocks first: their dispatches then count as users of what the outer block makes.
     for block in reversed(outer):
@@ -53,7 +55,7 @@ def _build(module: ir.Module, shelf: Shelf, plan: Plan, dispatch: Dispatch, tune
         own = number.at_most(count - 1) if has_spare else number
         positions = [Position(own, unravel(own, grid))]
         if count != result.size:
-            # A thread's elements are a grid apart, so that neighbouring threads stay on neighbouring elements.
+            # A thread's elements are a grid apart, so neighbouring threads read neighbouring memory.
             corner = positions[0].axes
             positions = [
                 Position.at([at + step * size for at, step, size in zip(corner, steps, grid)], result.shape)

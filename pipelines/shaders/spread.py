@@ -7,7 +7,7 @@ from ...graph import Shape
 from ...graph.gpus import LAVAPIPE_LOOP_LIMIT, Gpu
 from .planning import Dispatch
 
-# About what a large GPU runs at once. With fewer elements, reductions are shared; with more, threads take tiles.
+# About what a large GPU runs at once. With fewer elements, threads share sums; with more, they take tiles.
 _BUSY_THREADS = 1 << 16
 _GROUP_THREADS, _LARGEST_TEAM = 128, 256
 # A member must have this many terms to be worth the team's barriers.

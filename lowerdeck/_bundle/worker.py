@@ -1,0 +1,84 @@
+"""One case on one target, in a process of its own, since a driver can crash or hang.
+
+It writes a line of JSON at each stage, so that what was learned before a crash is kept.
+"""
+
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._compare import Comparison, compare
+from .._timing import measure
+from ..graph import Error, InvalidInput, NoDevice
+from ..runtime.artifact import Artifact
+from ..runtime.devices import device_for
+from ..runtime.session import Session
+from .manifest import Bundle, Case, read_bundle
+
+
+def findings(
+    bundle: Bundle, case: Case, target: str, device: str | None, seconds: float
+) -> Iterator[dict[str, Any]]:
+    artifact = Artifact(bundle.read(case.artifacts[target]))
+    if artifact.target != target:
+        raise InvalidInput(f"{case.artifacts[target]} is for {artifact.target}, not {target}")
+    inputs, expected = (
+        bundle.arrays(case.inputs, artifact.inputs),
+        bundle.arrays(case.expected, artifact.outputs),
+    )
+    yield {"device": str(device_for(target, device)), "dispatches": artifact._build.get("dispatches")}
+    session = Session(artifact, device=device)
+    comparisons = _compared(session, inputs, expected, case.tolerance)
+    if seconds and all(comparison.ok for comparison in comparisons):
+        calls = {
+            "with_transfers": lambda: session.run(inputs),
+            "without_transfers": session._without_transfers(inputs),
+        }
+        yield {
+            name: {"median_us": latency.median * 1e6, "best_us": latency.best * 1e6, "calls": latency.calls}
+            for name, latency in measure(calls, seconds).items()
+        }
+        # Fresh memory is often zero, and can hide a race or an element that is never written.
+        session.reset()
+        comparisons = _compared(session, inputs, expected, case.tolerance)
+    wrong = [comparison for comparison in comparisons if not comparison.ok]
+    yield {
+        "verdict": "mismatch" if wrong else "pass",
+        "detail": "; ".join(map(str, wrong[:3])),
+        "comparisons": [asdict(comparison) for comparison in comparisons],
+    }
+
+
+def _compared(
+    session: Session, inputs: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], tolerance: float
+) -> list[Comparison]:
+    results = session.run(inputs)
+    return [
+        compare((s.name, session.target, "numpy"), results[s.name], expected[s.name], s.element, tolerance)
+        for s in session.outputs
+    ]
+
+
+def main(job: Mapping[str, Any]) -> None:
+    # Drivers print to standard output as they please.
+    with Path(job["findings"]).open("w", buffering=1) as file:
+        try:
+            bundle = read_bundle(Path(job["folder"]))
+            for finding in findings(
+                bundle, bundle.cases[job["case"]], job["target"], job["device"], job["seconds"]
+            ):
+                print(json.dumps(finding), file=file)
+        except Error as error:
+            verdict = "skipped" if isinstance(error, NoDevice) else "error"
+            print(
+                json.dumps({"verdict": verdict, "detail": str(error), "status": error.exit_status}), file=file
+            )
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

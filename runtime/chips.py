@@ -1,0 +1,75 @@
+"""From what a GPU says of itself to its target, and back: whether it runs a given target."""
+
+from dataclasses import replace
+
+from ..graph.gpus import (
+    CUDA_RELEASES,
+    PTX_VERSIONS,
+    VULKAN_CHIPS,
+    VULKAN_FEATURES,
+    Gpu,
+    ptx_level,
+    vulkan_gpu,
+)
+from .probes import CudaFacts, VulkanFacts
+
+_NVIDIA, _AMD, _ARM, _QUALCOMM, _MESA = 0x10DE, 0x1002, 0x13B5, 0x5143, 0x10005
+# Where each generation's PCI ids begin. They all get the same code, so a miss here only misnames one.
+_NVIDIA_GENERATIONS = (
+    (0x2900, "blackwell"),
+    (0x2600, "ada"),
+    (0x2400, "ampere"),
+    (0x2300, "hopper"),
+    (0x2200, "ampere"),
+    (0x2100, "turing"),
+    (0x2000, "ampere"),
+    (0, "turing"),
+)
+_RDNA4_PRODUCTS = range(0x7550, 0x7600)
+
+
+def abilities(facts: VulkanFacts) -> Gpu:
+    """Tensor cores count only where IREE has code for the vendor's."""
+    amd = "rdna4" if facts.product in _RDNA4_PRODUCTS else "rdna3"
+    matrices = {_NVIDIA: "nvidia", _AMD: amd}.get(facts.vendor) if facts.has_matrices else None
+    return replace(facts.gpu, matrices=matrices)
+
+
+def vulkan_chip(facts: VulkanFacts) -> str:
+    """The vendor's best chip whose limits the device meets, less the features that it lacks."""
+    gpu = abilities(facts)
+    generation = next(name for first, name in _NVIDIA_GENERATIONS if facts.product >= first)
+    candidates = {
+        _NVIDIA: [generation, *(() if "float16" in gpu.features else ["pascal"])],
+        _AMD: [gpu.matrices or "rdna2"],
+        _ARM: ["arm5gen", "valhall"] if "int64" in gpu.features else ["valhall"],
+        _QUALCOMM: ["adreno"],
+        _MESA: ["llvmpipe"],
+    }.get(facts.vendor, [])
+    fitting = (
+        name for name in candidates if not gpu.shortfalls(VULKAN_CHIPS[name].without(*VULKAN_FEATURES))
+    )
+    name = next(fitting, "generic")
+    lacking = VULKAN_CHIPS[name].features - gpu.features
+    return name + "".join(f"-no-{feature}" for feature in VULKAN_FEATURES if feature in lacking)
+
+
+def cuda_chip(facts: CudaFacts) -> str:
+    """The device's own, unless its driver is too old to read the PTX that it would get."""
+    own = f"sm_{facts.capability}"
+    readable = (f"sm_{level}" for level in reversed(PTX_VERSIONS) if not shortfalls(facts, f"sm_{level}"))
+    if facts.capability < min(PTX_VERSIONS) or not shortfalls(facts, own):
+        return own
+    return next(readable, own)
+
+
+def shortfalls(facts: VulkanFacts | CudaFacts, chip: str) -> list[str]:
+    """What the device lacks to run code for `chip`."""
+    if isinstance(facts, VulkanFacts):
+        return abilities(facts).shortfalls(vulkan_gpu(chip))
+    level = ptx_level(chip)
+    release = CUDA_RELEASES[PTX_VERSIONS[level]]
+    return [
+        *([f"compute capability {level / 10}"] if facts.capability < level else []),
+        *(["a driver for CUDA {}.{}".format(*release)] if facts.release < release else []),
+    ]

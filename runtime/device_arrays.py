@@ -1,0 +1,105 @@
+"""Arrays that stay on a session's device from one call to the next."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import iree.runtime as iree
+import numpy as np
+
+from ..graph import BackendError, DType, InvalidInput, TensorSpec, Unsupported
+from ..graph.arrays import fit_inputs, has_narrower_range
+from .devices import Device
+from .probes import finish_cuda_work
+from .transfers import DEVICE_ERRORS, Copier, device_view, download, element_type, upload
+
+# Values of DLDeviceType.
+_DLPACK_TYPES = {"cpu": 1, "cuda": 2, "vulkan": 7}
+_DLPACK_ELEMENTS = {
+    DType.BOOL: iree.HalElementType.BOOL_8,
+    DType.UINT8: iree.HalElementType.UINT_8,
+    DType.UINT16: iree.HalElementType.UINT_16,
+}
+
+
+class DeviceArray:
+    """Has `shape` and `dtype`. `np.asarray` copies it to the host; DLPack shares it on CUDA and the CPU."""
+
+    def __init__(
+        self, found: Device, device: iree.HalDevice, spec: TensorSpec, view: iree.HalBufferView
+    ) -> None:
+        self.shape, self.dtype = spec.shape, spec.dtype
+        self._found, self._device, self._spec, self._view = found, device, spec, view
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("an array on a device reaches the host only by a copy")
+        try:
+            return np.asarray(download(self._device, self._spec, self._view), dtype)
+        except DEVICE_ERRORS as error:
+            raise BackendError(f"{self._found.name} failed: {error}") from None
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack_place(self._found)
+
+    def __dlpack__(self, *, stream: object = None) -> object:
+        """A call is over when it returns, so no stream has anything to wait for."""
+        if self._found.kind == "vulkan" or self._spec.element in (DType.FP8E4M3, DType.FP8E5M2):
+            raise Unsupported(
+                f"IREE offers no DLPack for {self._spec.element} on {self._found.kind}; use np.asarray"
+            )
+        view = iree.HalBufferView(self._view.get_buffer(), self.shape, _dlpack_element(self._spec))
+        return self._device.create_dlpack_capsule(view, *self.__dlpack_device__())
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self._spec.type} on {self._found.id}>"
+
+
+def _dlpack_place(found: Device) -> tuple[int, int]:
+    return _DLPACK_TYPES[found.kind], found.number
+
+
+def _dlpack_element(spec: TensorSpec) -> iree.HalElementType:
+    if spec.element.is_float:
+        return element_type(spec)
+    return _DLPACK_ELEMENTS.get(spec.element) or getattr(
+        iree.HalElementType, f"SINT_{8 * spec.dtype.itemsize}"
+    )
+
+
+def on_device(
+    found: Device, device: iree.HalDevice, specs: Sequence[TensorSpec], inputs: Mapping[str, Any]
+) -> dict[str, DeviceArray]:
+    """Every input, in order. What is there already and fits is not copied."""
+    if not isinstance(inputs, Mapping):
+        raise InvalidInput("inputs are a mapping from name to array")
+    views = {spec.name: _resident_view(found, device, spec, inputs.get(spec.name)) for spec in specs}
+    absent = [spec for spec in specs if views[spec.name] is None]
+    arrays = fit_inputs(absent, {name: array for name, array in inputs.items() if views.get(name) is None})
+    views |= {spec.name: upload(device, spec, arrays[spec.name]) for spec in absent}
+    return {spec.name: DeviceArray(found, device, spec, views[spec.name]) for spec in specs}
+
+
+def _resident_view(
+    found: Device, device: iree.HalDevice, spec: TensorSpec, array: Any
+) -> iree.HalBufferView | None:
+    if isinstance(array, DeviceArray):
+        # Anything else takes the way through the host, where values are checked and converted.
+        is_checked = array._spec == spec or not has_narrower_range(spec)
+        fits = array._device is device and array.dtype == spec.dtype and array.shape == spec.shape
+        return array._view if fits and is_checked else None
+    place = getattr(array, "__dlpack_device__", None)
+    if place is None or place()[0] == _DLPACK_TYPES["cpu"]:
+        return None
+    if found.kind != "cuda" or tuple(place()) != _dlpack_place(found):
+        raise InvalidInput(f"input {spec.name!r} is on another device than the session's, {found.id}")
+    foreign = device.from_dlpack_capsule(array.__dlpack__())
+    if tuple(foreign.shape) != spec.shape or foreign.element_type != int(_dlpack_element(spec)):
+        raise InvalidInput(f"input {spec.name!r} is on the device, so it must be exactly {spec.type}")
+    # Its producer may still be writing it, and may change it later. A copy is also aligned as shaders assume.
+    if not finish_cuda_work():
+        raise BackendError(f"cannot wait for the CUDA work that makes input {spec.name!r}")
+    own = device_view(device, spec)
+    Copier(device).copy([(foreign.get_buffer(), own.get_buffer())])
+    if has_narrower_range(spec):
+        fit_inputs([spec], {spec.name: download(device, spec, own)})
+    return own
