@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .errors import InvalidInput
+from .errors import InvalidInput, InvalidModel
 from .limits import FILE_BYTES, Limit
 
 PARTIAL_SUFFIX = ".partial"
@@ -48,6 +48,19 @@ def read_file(path: Path, limit: Limit = FILE_BYTES) -> bytes:
             return b"".join(pieces)
     except OSError as error:
         raise InvalidInput(f"cannot read it: {error.strerror}") from None
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The file that a model names, which may not lie outside the model's folder."""
+    try:
+        path = (folder / name).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise InvalidModel(f"the file name {name!r} leads out of the model's folder")
+        if path.exists() and not path.is_file():
+            raise InvalidModel(f"{name!r} is not a file")
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InvalidModel(f"{name!r} is not a usable file name: {error}") from None
+    return path
 
 
 def write_atomically(path: Path, content: bytes) -> None:

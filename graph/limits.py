@@ -42,6 +42,8 @@ class Limit:
 FILE_BYTES = Limit("LOWERDECK_MAX_FILE_BYTES", 4 << 30, "bytes")
 # Parsed text takes many times its size in memory.
 TEXT_BYTES = Limit("LOWERDECK_MAX_TEXT_BYTES", 1 << 30, "bytes")
+# An Espresso network's description holds no weights: real ones stay under a few megabytes.
+NET_BYTES = Limit("LOWERDECK_MAX_NET_BYTES", 64 << 20, "bytes")
 UNPACKED_BYTES = Limit("LOWERDECK_MAX_UNPACKED_BYTES", 1 << 30, "unpacked bytes")
 # Nested graphs and JSON are read by recursion.
 NESTING = Limit("LOWERDECK_MAX_NESTING", 64, "levels", ceiling=100)

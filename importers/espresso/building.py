@@ -8,10 +8,10 @@ import numpy as np
 
 from ...graph import DType, Error, Graph, InvalidModel, Node, Shape, TensorType, Unsupported
 from ...graph.errors import blaming
+from .blob_shapes import check_shape
 from .description import Preprocessing
 from .folding import fold
 from .layer import GUESS, Blob, K, Layer, Result, ShapesUnknown
-from .limits import check_shape
 from .magnitudes import Magnitudes
 from .rules import CONTROL_FLOW, PREPROCESS, RULES
 from .source import Entry, Source, five_axes, with_rank

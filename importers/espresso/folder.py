@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 
 from ...graph import Error, InvalidInput, InvalidModel, Unsupported
+from ...graph.files import inside
+from ...graph.text import decode
 from . import description
 from .protobuf import read_varint
-from .text import PBZE, decode
+from .text import PBZE
 
 DESCRIPTION = "coremldata.bin"
 _HEAD_BYTES = 1 << 16
@@ -58,7 +60,7 @@ def weights_file(net: Path, storage: object) -> Path | None:
     # A renamed set of files still names its old weights file, which may now be another network's.
     named = net.parent / storage
     try:
-        return sibling(net, ".weights") or (named if named.is_file() else None)
+        return sibling(net, ".weights") or (inside(net.parent, storage) if named.is_file() else None)
     except (OSError, ValueError):
         return None
 

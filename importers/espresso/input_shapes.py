@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from ...graph import InvalidInput, InvalidModel, LoadOptions, Shape
 from ...graph.arrays import without_unit_axes
 from ...graph.errors import blaming
+from .blob_shapes import MAX_RANK, check_shape
 from .description import UNBOUNDED, Feature
 from .layer import K, N
-from .limits import MAX_RANK, check_shape
 from .source import Recorded, Source, five_axes, with_rank
 
 _FIRST_EXACT_RANK_SPECIFICATION = 4

@@ -9,7 +9,8 @@ import numpy as np
 
 from ...graph import InvalidModel, Shape, Unsupported
 from ...graph.errors import blaming
-from .limits import MAX_ELEMENTS, MAX_RANK, check_shape
+from ...graph.limits import ELEMENTS
+from .blob_shapes import MAX_RANK, check_shape
 from .source import Entry, Recorded, five_axes, is_number, with_rank
 from .weights import Request, Weights
 
@@ -113,8 +114,8 @@ class Layer:
         value = self._value(key, default)
         if not float(value).is_integer():
             raise InvalidModel(f"{key} is {value!r}, not a whole number")
-        if least is not None and not least <= value <= MAX_ELEMENTS:
-            raise InvalidModel(f"{key} is {value!r}, outside {least} to {MAX_ELEMENTS}")
+        if least is not None and not least <= value <= ELEMENTS.ceiling:
+            raise InvalidModel(f"{key} is {value!r}, outside {least} to {ELEMENTS.ceiling}")
         return int(value)
 
     def choice(self, key: str, meanings: Mapping[int, T], default: int | None = None) -> T:

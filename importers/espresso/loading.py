@@ -7,12 +7,12 @@ from pathlib import Path
 from ...graph import Error, InvalidInput, LoadOptions, Network, Shape, Survey, Unsupported
 from ...graph.cutting import cut
 from ...graph.errors import blaming
+from ...graph.files import read_file
 from . import folder
 from .building import Finding, Walk
 from .input_shapes import default_shapes, settle, unknown_shapes_message
 from .signature import doubt_notes, signature_of
 from .source import Source, read_source
-from .text import read_bytes
 from .weights import AbsentWeights, RandomWeights, StoredWeights, Weights
 
 _MAX_FAULTS_TOLD = 10
@@ -116,9 +116,8 @@ class _Study:
 def _stored_weights(path: Path | None) -> StoredWeights | None:
     if path is None:
         return None
-    data = read_bytes(path)
     with blaming(path.name):
-        return StoredWeights(data)
+        return StoredWeights(read_file(path))
 
 
 def _needed(findings: Sequence[Finding], outputs: Collection[str]) -> list[Finding]:

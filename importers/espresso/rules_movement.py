@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ...graph import InvalidModel, Shape, Unsupported
+from .blob_shapes import MAX_RANK
 from .layer import GUESS, SEQ, Blob, H, K, Layer, N, Result, W
-from .limits import MAX_RANK
 from .parameters import F16, F32
 from .rules_windows import explicit_padding
 from .source import AXIS_NAMES, five_axes, with_rank

@@ -9,10 +9,12 @@ from typing import Any
 
 from ...graph import InvalidModel, Shape, Unsupported
 from ...graph.errors import blaming
+from ...graph.files import read_file
+from ...graph.limits import NET_BYTES
 from . import folder
+from .blob_shapes import MAX_RANK
 from .description import Description, Preprocessing, read_description, read_preprocessing
-from .limits import MAX_RANK, MAX_TEXT_BYTES
-from .text import read_bytes, read_object
+from .text import read_object
 
 AXIS_NAMES = ("seq", "n", "k", "h", "w")
 _FORMAT_VERSIONS = (200, 300)
@@ -95,9 +97,8 @@ def read_folder_description(model: Path) -> Description:
     path = model / folder.DESCRIPTION
     if not path.is_file():
         return Description()
-    data = read_bytes(path, MAX_TEXT_BYTES)
     with blaming(path.name):
-        return read_description(data)
+        return read_description(read_file(path, NET_BYTES))
 
 
 def is_number(value: object) -> bool:
@@ -184,9 +185,8 @@ def _preprocessing(model: Path, document: Mapping[str, Any]) -> dict[str, Prepro
     stored: dict[str, Preprocessing] = {}
     path = model / "model" / folder.DESCRIPTION
     if path.is_file():
-        data = read_bytes(path, MAX_TEXT_BYTES)
         with blaming(f"model/{path.name}"):
-            stored = read_preprocessing(data)
+            stored = read_preprocessing(read_file(path, NET_BYTES))
     transforms = document.get("transform_params", {})
     if not isinstance(transforms, dict):
         raise InvalidModel("'transform_params' is not an object")

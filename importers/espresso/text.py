@@ -1,60 +1,40 @@
 """The JSON of `.net` and `.shape` files: compressed or plain, in any Unicode encoding, comments allowed."""
 
-import json
-import re
 import struct
 from pathlib import Path
 from typing import Any
 
 import lzfse
 
-from ...graph import InvalidInput, InvalidModel, Unsupported, errors
-from .limits import MAX_TEXT_BYTES
+from ...graph import InvalidModel
+from ...graph.errors import blaming
+from ...graph.files import read_file
+from ...graph.limits import NESTING, NET_BYTES
+from ...graph.text import parse_json
 
 PBZE = b"pbze"
-_STRING = r'"(?:[^"\\]|\\.)*+(?:"|\\?\Z)'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])", re.DOTALL)
-
-
-def read_bytes(path: Path, limit: int | None = None) -> bytes:
-    try:
-        if limit is not None and path.stat().st_size > limit:
-            raise Unsupported(f"{path.name} is larger than {limit} bytes")
-        return path.read_bytes()
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path.name}: {error.strerror}") from None
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    data = read_bytes(path, MAX_TEXT_BYTES)
-    with errors.blaming(path.name):
-        document = _parse(_decompress(data) if data.startswith(PBZE) else data)
+    with blaming(path.name):
+        data = read_file(path, NET_BYTES)
+        try:
+            document = parse_json(_decompress(data) if data.startswith(PBZE) else data)
+        except ValueError as error:
+            raise InvalidModel(f"not valid JSON: {error}") from None
         if not isinstance(document, dict):
             raise InvalidModel("not a JSON object")
+        NESTING.check(_depth(document), "the JSON's nesting")
         return document
 
 
-def decode(data: bytes, errors: str = "strict") -> str:
-    return data.decode(json.detect_encoding(data), errors)
-
-
-def _parse(data: bytes) -> Any:
-    try:
-        text = decode(data)
-        try:
-            return json.loads(text)
-        except json.JSONDecodeError:
-            return json.loads(_TRAILING_COMMA.sub(_blanked, _COMMENT.sub(_blanked, text)))
-    except ValueError as error:
-        raise InvalidModel(f"not valid JSON: {error}") from None
-    except RecursionError:
-        raise InvalidModel("the JSON is nested too deeply") from None
-
-
-def _blanked(match: re.Match[str]) -> str:
-    """Strings stay. The rest turns to spaces, so that an error still names the right line and column."""
-    return match[1] or re.sub(r"[^\n]", " ", match[0])
+def _depth(document: Any) -> int:
+    depth, level = 0, [document]
+    while level:
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [value for values in members for value in values if isinstance(value, dict | list)]
+        depth += 1
+    return depth
 
 
 def _decompress(data: bytes) -> bytes:
@@ -66,8 +46,7 @@ def _decompress(data: bytes) -> bytes:
         total += raw_size
         if offset > len(data):
             raise InvalidModel("the pbze data is cut short")
-        if total > MAX_TEXT_BYTES:
-            raise Unsupported(f"the pbze data unpacks to more than {MAX_TEXT_BYTES} bytes")
+        NET_BYTES.check(total, "its unpacked size")
         payload = data[start:offset]
         chunks.append(payload if raw_size == stored_size else _decompress_chunk(payload, raw_size))
     return b"".join(chunks)

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...graph import InvalidModel, Shape, Unsupported
-from .limits import MAX_RANDOM_WEIGHTS
+from ...graph import InvalidModel, Shape
+from ...graph.limits import RANDOM_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,7 @@ class RandomWeights:
 
     def read(self, request: Request) -> np.ndarray:
         self._total += math.prod(request.shape)
-        if self._total > MAX_RANDOM_WEIGHTS:
-            raise Unsupported(f"the network needs more than {MAX_RANDOM_WEIGHTS} random weights")
+        RANDOM_WEIGHTS.check(self._total, "the number of random weights")
         unit = np.random.default_rng([self._seed, request.blob]).random(request.shape, np.float32)
         low, high = np.float32(request.low), np.float32(request.high)
         return low + unit * (high - low)

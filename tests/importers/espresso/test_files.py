@@ -84,7 +84,7 @@ def test_storage_cannot_leave_the_folder(tagger, storage):
         ("model.espresso.weights", u64(1) + u64(3) + u64(0), "'embedding': blob_weights: blob 3 has 0 bytes"),
         ("model.espresso.weights", b"version https://git-lfs", "Git LFS"),
         ("model.espresso.net", b"[" * 100_000, "nested too deeply"),
-        ("model.espresso.net", b"pbze" + bytes(8) + struct.pack(">QQ", 1 << 40, 0), "unpacks to more than"),
+        ("model.espresso.net", b"pbze" + bytes(8) + struct.pack(">QQ", 1 << 40, 0), "unpacked size is over"),
         ("model.espresso.net", b"pbze" + bytes(8) + struct.pack(">QQ", 9, 4) + b"bvx$", "damaged"),
         ("coremldata.bin", struct.pack("<I", 500) + bytes(24) + u64(1 << 60), "coremldata.bin: .*cut short"),
     ],
