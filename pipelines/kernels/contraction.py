@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType
+from ...graph import DType, TensorType
+from ..ir import tensors
 from ..ir.constants import constant_value
 from ..ir.ops import Op, producer, type_of
 from ..windows import Axis, padding_is_wasteful, window_axes
@@ -175,3 +176,17 @@ def flattened(found: Contraction) -> Contraction:
     pixels = math.prod(sizes[:-1])
     source = replace(found.source, strides=(0, found.channels))
     return replace(found, source=source, batch=1, window=(Axis(pixels, pixels),))
+
+
+def with_repeated_channels(found: Contraction) -> Contraction:
+    """With a channel multiplier, a portable broadcast first gives each filter a channel of its own."""
+    whole = type_of(found.source.value)
+    copies = found.filters // found.channels
+    if copies == 1:
+        return found
+    column = tensors.reshape(found.source.value, (whole.size, 1))
+    repeated = tensors.pointwise(TensorType((whole.size, copies), whole.dtype), [column], lambda x: x)
+    strides = tuple(stride * copies for stride in found.source.strides)
+    return replace(
+        found, source=Source(repeated, strides, found.source.offset * copies), channels=found.filters
+    )

@@ -4,18 +4,15 @@ For each block of channels a workgroup stages a tile of pixels, and then sums a 
 time. Where the dot product takes pairs, each staged lane holds a column and the one a tap further on.
 """
 
-from dataclasses import replace
 
 import numpy as np
 
-from ...graph import DType, TensorType
-from ..ir import tensors
+from ...graph import DType
 from ..ir.numbers import Index, Num, index, literal
-from ..ir.ops import type_of
 from . import vectors
 from .blocks import Blocks
 from .builder import Buffer, Kernel
-from .contraction import Contraction, Source
+from .contraction import Contraction, with_repeated_channels
 from .control import at_most, ceil_div, clip, fold, loop, piece_start, ravel, when
 from .fusion import Group
 from .isa import FLOAT_DOT
@@ -32,26 +29,12 @@ def fits_depthwise_kernel(found: Contraction) -> bool:
     return found.weights is not None and not is_long
 
 
-def _with_repeated_channels(found: Contraction) -> Contraction:
-    """With a channel multiplier, a portable broadcast first gives each filter a channel of its own."""
-    whole = type_of(found.source.value)
-    copies = found.filters // found.channels
-    if copies == 1:
-        return found
-    column = tensors.reshape(found.source.value, (whole.size, 1))
-    repeated = tensors.pointwise(TensorType((whole.size, copies), whole.dtype), [column], lambda x: x)
-    strides = tuple(stride * copies for stride in found.source.strides)
-    return replace(
-        found, source=Source(repeated, strides, found.source.offset * copies), channels=found.filters
-    )
-
-
 class DepthwiseKernel:
     def __init__(self, kernel: Kernel, group: Group, found: Contraction) -> None:
         self._dot = FLOAT_DOT if found.is_float else kernel.isa.word_dot
         tiling = tile_depthwise(Problem(kernel.isa, self._dot, found.window, found.batch, 1, found.filters))
         self._kernel, self._group, self._tiling = kernel, group, tiling
-        self._found = _with_repeated_channels(found)
+        self._found = with_repeated_channels(found)
         self._rows, self._columns = found.window
         self._blocks = Blocks(found.filters, tiling.vectors * kernel.isa.lanes)
         self._cell = self._blocks.width * self._dot.group

@@ -9,10 +9,12 @@ from .builder import Kernel, Library
 from .contraction import Contraction, describe
 from .dense import DenseKernel
 from .depthwise import DepthwiseKernel, fits_depthwise_kernel
+from .float_depthwise import MOST_COLUMN_TAPS, FloatDepthwiseKernel
 from .fusion import Fuser, Group
 from .isa import Isa
 from .light_heads import light_head_channels
 from .lstm import replace_lstm
+from .merge_linear import merge_linear_layers
 from .profiling import return_timings
 from .rows import build_rows
 from .winograd import WinogradKernel, suits_winograd
@@ -30,6 +32,7 @@ def generate_kernels(module: ir.Module, isa: Isa, profile: bool = False) -> None
     main = ir.SymbolTable(module.operation)["main"].operation
     library = Library(module, isa, main.regions[0].blocks[0] if profile else None)
     _replace_layers(library)
+    merge_linear_layers(module)
     # Inner blocks first: replacing an outer op never touches them, and what they use stays alive.
     for block in reversed(list(blocks(main))):
         _BlockRewriter(library).run(block)
@@ -84,7 +87,8 @@ class _BlockRewriter:
         if found is None:
             build_rows(kernel, group)
         elif found.op.name == "tosa.depthwise_conv2d":
-            DepthwiseKernel(kernel, group, found).build()
+            in_place = found.is_float and found.window[1].taps <= MOST_COLUMN_TAPS
+            (FloatDepthwiseKernel if in_place else DepthwiseKernel)(kernel, group, found).build()
         else:
             choices: list[DenseKernel | WinogradKernel] = [DenseKernel(kernel, group, found)]
             if suits_winograd(found):

@@ -1,21 +1,27 @@
 """The LSTM recurrence as one dispatch: a workgroup runs all steps of one direction of one sequence."""
 
+from collections.abc import Callable
+
 import numpy as np
 from iree.compiler import ir
 
 from ..ir.numbers import Index, Num, index
 from ..ir.ops import Op, type_of
 from .blocks import Blocks
-from .builder import SCRATCH_BYTES, Buffer, Kernel, Library
+from .builder import Buffer, Kernel, Library
 from .control import fold, loop, ravel
 
 _GATES = 4
-# The hidden and the cell state, each of this step and the next.
-_STATE_BYTES_PER_UNIT = 4 * 4
+# Eight sums hide the latency of one. More are taken where they divide the outputs better.
+_VECTORS_IN_FLIGHT = (8, 10, 12)
+
+
+def _tanh(x: Num) -> Num:
+    return x.apply("math.tanh")
 
 
 def _sigmoid(x: Num) -> Num:
-    return (x * 0.5).apply("math.tanh").fma(0.5, 0.5)
+    return _tanh(x * 0.5).fma(0.5, 0.5)
 
 
 _GATE_FUNCTIONS = {"sigmoid": _sigmoid, "hard_sigmoid": lambda x: x.fma(0.2, 0.5).clip(0.0, 1.0)}
@@ -24,56 +30,83 @@ _GATE_FUNCTIONS = {"sigmoid": _sigmoid, "hard_sigmoid": lambda x: x.fma(0.2, 0.5
 def replace_lstm(library: Library, call: Op, layer: Op) -> list[ir.Value] | None:
     """None where the portable body must stay."""
     recurrent, functions = call.constant(1), set(layer["lowerdeck.gates"])
-    steps, batch, directions, _ = call.input.shape
-    hidden = type_of(call.operands[2]).shape[-1]
-    if recurrent is None or len(functions) != 1 or hidden * _STATE_BYTES_PER_UNIT > SCRATCH_BYTES:
+    if recurrent is None or len(functions) != 1:
         return None
-    gate, clip = _GATE_FUNCTIONS[functions.pop()], layer["lowerdeck.cell_clip"]
+    steps, batch, directions, _ = call.input.shape
+    hidden = recurrent.shape[1]
     kernel = Kernel(library, "lstm")
-    # Two vectors of each gate are eight sums in flight, enough to hide the latency of one.
-    blocks = Blocks(hidden, min(hidden, 2 * kernel.isa.lanes))
-    width = blocks.width
-    weights = kernel.constant(
-        np.moveaxis(blocks.pack(recurrent.reshape(directions, hidden, _GATES, hidden)), 0, 1), "f32"
-    )
-
+    units = Blocks(hidden, min(hidden, kernel.isa.lanes))
+    products = _RecurrentProduct(kernel, recurrent)
     with kernel.workgroups([directions, batch]) as (direction, sequence):
         inputs, *initial = (kernel.input(call.operands[position]) for position in (0, 2, 3))
         history, *final = (kernel.output(type_of(result)) for result in call.operation.results)
+        # Blocks may overlap, so nothing is updated in place: a state has a half for even steps and one for odd.
         states = [kernel.scratch("f32", 2 * hidden) for _ in initial]
+        sums, gates = (kernel.scratch("f32", _GATES * hidden) for _ in range(2))
         state_start = (direction * batch + sequence) * hidden
         for source, state in zip(initial, states):
-            _copy(source.shifted(state_start), state, blocks)
-        with loop(0, steps) as step, loop(0, blocks.count) as turn:
+            _copy(source.shifted(state_start), state, units)
+        with loop(0, steps) as step:
             time = index(direction).equals(0).select(index(step), steps - 1 - step)
             row = ravel([time, sequence, direction], [steps, batch, directions])
-            # Weights often outgrow the first-level cache. Going back and forth finds the latest still there.
-            block = index(step % 2).equals(0).select(index(turn), blocks.count - 1 - turn)
-            unit = blocks.start(block)
             old_hidden, old_cell = (state.shifted(step % 2 * hidden) for state in states)
             new_hidden, new_cell = (state.shifted((step + 1) % 2 * hidden) for state in states)
-            own = weights.shifted((block + direction * blocks.count) * (hidden * _GATES * width))
-
-            def add_products(k: Index, sums: list[Num]) -> list[Num]:
-                value = old_hidden.load(k)
-                return [
-                    own.load((k * _GATES + g) * width, width).fma(value, total)
-                    for g, total in enumerate(sums)
-                ]
-
-            projected = [inputs.load((row * _GATES + g) * hidden + unit, width) for g in range(_GATES)]
-            entry, forget, output, candidate = fold(0, hidden, projected, add_products)
-            cell = gate(forget).fma(old_cell.load(unit, width), gate(entry) * candidate.apply("math.tanh"))
-            cell = cell.clip(-clip, clip)
-            result = gate(output) * cell.apply("math.tanh")
-            new_cell.store(cell, unit)
-            new_hidden.store(result, unit)
-            history.store(result, row * hidden + unit)
+            products.add(inputs.shifted(row * (_GATES * hidden)), old_hidden, sums, direction, step)
+            # Short loops of independent work, so that the latency of one tanh hides behind the next.
+            _copy(sums, gates, Blocks(3 * hidden, units.width), _GATE_FUNCTIONS[functions.pop()])
+            _copy(sums.shifted(3 * hidden), gates.shifted(3 * hidden), units, _tanh)
+            with loop(0, units.count) as block:
+                unit, clip = units.start(block), layer["lowerdeck.cell_clip"]
+                entry, forget, output, candidate = (
+                    gates.load(unit + g * hidden, units.width) for g in range(_GATES)
+                )
+                cell = forget.fma(old_cell.load(unit, units.width), entry * candidate).clip(-clip, clip)
+                result = output * _tanh(cell)
+                new_cell.store(cell, unit)
+                new_hidden.store(result, unit)
+                history.store(result, row * hidden + unit)
         for state, destination in zip(states, final):
-            _copy(state.shifted(steps % 2 * hidden), destination.shifted(state_start), blocks)
+            _copy(state.shifted(steps % 2 * hidden), destination.shifted(state_start), units)
     return kernel.dispatch(call.source_name, "lstm", steps * batch * recurrent.size)
 
 
-def _copy(source: Buffer, destination: Buffer, blocks: Blocks) -> None:
+class _RecurrentProduct:
+    """The hidden state times the weights, whose fetching from the caches is what a step costs."""
+
+    def __init__(self, kernel: Kernel, recurrent: np.ndarray) -> None:
+        _, self._hidden, outputs = recurrent.shape
+        widths = [min(outputs, count * kernel.isa.lanes) for count in _VECTORS_IN_FLIGHT]
+        self._blocks = min((Blocks(outputs, width) for width in widths), key=lambda b: b.count * b.width)
+        self._lanes = kernel.isa.lanes
+        is_f16 = bool((np.abs(recurrent) < 65504).all() and (recurrent.astype(np.float16) == recurrent).all())
+        self._weights = kernel.constant(
+            self._blocks.pack(recurrent).swapaxes(0, 1), "f16" if is_f16 else "f32"
+        )
+
+    def add(self, start: Buffer, state: Buffer, sums: Buffer, direction: Index, step: Index) -> None:
+        blocks, hidden = self._blocks, self._hidden
+        parts = [(at, min(self._lanes, blocks.width - at)) for at in range(0, blocks.width, self._lanes)]
+        # Going back and forth finds the weights that were used last still in the first-level cache.
+        backwards = index(step % 2)
+        sense = 1 - backwards * 2
+        with loop(0, blocks.count) as turn:
+            block = sense * turn + backwards * (blocks.count - 1)
+            own = self._weights.shifted((block + direction * blocks.count) * (hidden * blocks.width))
+
+            def add_row(at: Index, totals: list[Num]) -> list[Num]:
+                unit = sense * at + backwards * (hidden - 1)
+                value, row = state.load(unit), own.shifted(unit * blocks.width)
+                return [row.read(*part).fma(value, total) for part, total in zip(parts, totals)]
+
+            first = blocks.start(block)
+            totals = fold(0, hidden, [start.shifted(first).load(*part) for part in parts], add_row)
+            for (offset, _), total in zip(parts, totals):
+                sums.store(total, first + offset)
+
+
+def _copy(
+    source: Buffer, destination: Buffer, blocks: Blocks, function: Callable[[Num], Num] | None = None
+) -> None:
     with loop(0, blocks.count) as block:
-        destination.store(source.load(blocks.start(block), blocks.width), blocks.start(block))
+        values = source.load(blocks.start(block), blocks.width)
+        destination.store(function(values) if function else values, blocks.start(block))
