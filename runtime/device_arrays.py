@@ -1,7 +1,7 @@
 """Arrays that stay on a session's device from one call to the next."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import iree.runtime as iree
 import numpy as np
@@ -11,6 +11,9 @@ from ..graph.arrays import fit_inputs, has_narrower_range
 from .devices import Device
 from .probes import finish_cuda_work
 from .transfers import DEVICE_ERRORS, Copier, device_view, download, element_type, upload
+
+if TYPE_CHECKING:
+    from .session import Session
 
 # Values of DLDeviceType.
 _DLPACK_TYPES = {"cpu": 1, "cuda": 2, "vulkan": 7}
@@ -24,11 +27,10 @@ _DLPACK_ELEMENTS = {
 class DeviceArray:
     """Has `shape` and `dtype`. `np.asarray` copies it to the host; DLPack shares it on CUDA and the CPU."""
 
-    def __init__(
-        self, found: Device, device: iree.HalDevice, spec: TensorSpec, view: iree.HalBufferView
-    ) -> None:
+    def __init__(self, session: "Session", spec: TensorSpec, view: iree.HalBufferView) -> None:
         self.shape, self.dtype = spec.shape, spec.dtype
-        self._found, self._device, self._spec, self._view = found, device, spec, view
+        self._spec, self._view = spec, view
+        self._found, self._device, self._session = session._found, session._device, session
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -66,17 +68,16 @@ def _dlpack_element(spec: TensorSpec) -> iree.HalElementType:
     )
 
 
-def on_device(
-    found: Device, device: iree.HalDevice, specs: Sequence[TensorSpec], inputs: Mapping[str, Any]
-) -> dict[str, DeviceArray]:
+def on_device(session: "Session", inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
     """Every input, in order. What is there already and fits is not copied."""
     if not isinstance(inputs, Mapping):
         raise InvalidInput("inputs are a mapping from name to array")
+    found, device, specs = session._found, session._device, session.inputs
     views = {spec.name: _resident_view(found, device, spec, inputs.get(spec.name)) for spec in specs}
     absent = [spec for spec in specs if views[spec.name] is None]
     arrays = fit_inputs(absent, {name: array for name, array in inputs.items() if views.get(name) is None})
     views |= {spec.name: upload(device, spec, arrays[spec.name]) for spec in absent}
-    return {spec.name: DeviceArray(found, device, spec, views[spec.name]) for spec in specs}
+    return {spec.name: DeviceArray(session, spec, views[spec.name]) for spec in specs}
 
 
 def _resident_view(

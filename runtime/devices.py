@@ -3,6 +3,9 @@
 import ctypes
 import os
 import threading
+import weakref
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
@@ -30,8 +33,11 @@ _INSTALL_HINT = {
 }
 # Workers wait this long for the next dispatch before they sleep. Waking one costs more than a small layer.
 _WORKER_SPIN_MICROSECONDS = 200
+_LINGER_SECONDS = 0.5
 
 _opening = threading.RLock()
+_open_gpus: dict[str, iree.HalDevice] = {}
+_users: Counter[str] = Counter()
 _Native = TypeVar("_Native")
 
 
@@ -221,10 +227,11 @@ def device_for(target: str, selector: str | None = None, longest_loop: int = 0) 
     return min(able, key=lambda entry: entry[:2])[2]
 
 
-def open_device(device: Device, threads: int) -> iree.HalDevice:
+def open_device(device: Device, threads: int, user: object) -> iree.HalDevice:
+    """Whatever holds a buffer of the device must keep `user` alive."""
     with _opening:
         try:
-            return _open_cpu(threads) if device.kind == "cpu" else _open_gpu(device.kind, device.driver_id)
+            return _open_cpu(threads) if device.kind == "cpu" else _open_gpu(device, user)
         except (RuntimeError, ValueError, IndexError) as error:
             raise BackendError(f"cannot open {device.name}: {error}") from None
 
@@ -241,6 +248,26 @@ def _open_cpu(threads: int) -> iree.HalDevice:
     return _immortal(driver.create_default_device(["caching"]))
 
 
-@cache
-def _open_gpu(kind: str, driver_id: int) -> iree.HalDevice:
-    return _immortal(_gpu_driver(kind).create_device(driver_id))
+def _open_gpu(device: Device, user: object) -> iree.HalDevice:
+    if device.id not in _open_gpus:
+        _open_gpus[device.id] = _immortal(_gpu_driver(device.kind).create_device(device.driver_id))
+    _users[device.id] += 1
+    if device.rank() == _BEST_FIRST.index("software"):
+        weakref.finalize(user, _leave_soon, device.id).atexit = False
+    return _open_gpus[device.id]
+
+
+def _leave_soon(device_id: str) -> None:
+    """Not at once: the user's buffers are freed only after this call, and they must go first."""
+    timer = threading.Timer(_LINGER_SECONDS, _leave, [device_id])
+    timer.daemon = True
+    with suppress(RuntimeError):
+        timer.start()
+
+
+def _leave(device_id: str) -> None:
+    """An open lavapipe device keeps a core busy: it waits for IREE's next submission by spinning."""
+    with _opening:
+        _users[device_id] -= 1
+        if not _users[device_id]:
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(_open_gpus.pop(device_id)))

@@ -43,7 +43,7 @@ class Session:
         self._module, self._signature = artifact._module, artifact._signature
         self._threads = threads or _default_threads(artifact._build["multiply_adds"])
         self._found = device_for(artifact.target, device, artifact._build.get("longest_loop", 0))
-        self._device = open_device(self._found, self._threads)
+        self._device = open_device(self._found, self._threads, self)
         self._main = self._module.lookup_function("main")
         self._lock = threading.Lock()
         self.reset()
@@ -95,7 +95,7 @@ class Session:
     def upload(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
         """The inputs on the device, for any number of calls to `run_on_device`."""
         try:
-            return on_device(self._found, self._device, self.inputs, inputs)
+            return on_device(self, inputs)
         except DEVICE_ERRORS as error:
             raise BackendError(f"{self._found.name} failed: {error}") from None
 
@@ -108,9 +108,7 @@ class Session:
             except DEVICE_ERRORS as error:
                 raise BackendError(f"{self._found.name} failed: {error}") from None
         return {
-            spec.name: DeviceArray(
-                self._found, self._device, spec, results.get_as_object(at, iree.HalBufferView)
-            )
+            spec.name: DeviceArray(self, spec, results.get_as_object(at, iree.HalBufferView))
             for at, spec in enumerate(self.outputs)
         }
 
