@@ -79,6 +79,7 @@ class Library:
 
     module: ir.Module
     isa: Isa
+    threaded: bool = False
     # Where the dispatches in this block leave their timings, if the module is being profiled.
     timed_block: ir.Block | None = None
     timings: list[Timing] = field(default_factory=list)
@@ -89,7 +90,7 @@ class Kernel:
     """Build the body inside `workgroups`, then `dispatch` it where its results are wanted."""
 
     def __init__(self, library: Library, family: str) -> None:
-        self.isa = library.isa
+        self.isa, self.threaded = library.isa, library.threaded
         self._library, self._family = library, family
         self._timed = (
             library.timed_block is not None and ir.InsertionPoint.current.block == library.timed_block

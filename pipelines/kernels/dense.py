@@ -115,6 +115,7 @@ class DenseKernel:
             found.batch,
             found.channels,
             found.filters,
+            kernel.threaded,
             self._staged,
             phases,
         )

@@ -4,7 +4,6 @@ For each block of channels a workgroup stages a tile of pixels, and then sums a 
 time. Where the dot product takes pairs, each staged lane holds a column and the one a tap further on.
 """
 
-
 import numpy as np
 
 from ...graph import DType
@@ -32,7 +31,9 @@ def fits_depthwise_kernel(found: Contraction) -> bool:
 class DepthwiseKernel:
     def __init__(self, kernel: Kernel, group: Group, found: Contraction) -> None:
         self._dot = FLOAT_DOT if found.is_float else kernel.isa.word_dot
-        tiling = tile_depthwise(Problem(kernel.isa, self._dot, found.window, found.batch, 1, found.filters))
+        tiling = tile_depthwise(
+            Problem(kernel.isa, self._dot, found.window, found.batch, 1, found.filters, kernel.threaded)
+        )
         self._kernel, self._group, self._tiling = kernel, group, tiling
         self._found = with_repeated_channels(found)
         self._rows, self._columns = found.window

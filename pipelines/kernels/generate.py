@@ -1,9 +1,12 @@
 """The pass that puts kernels in the place of ops. What it leaves goes down the portable path."""
 
+import json
+
 from iree.compiler import ir
 
 from ..ir.ops import Op, blocks, operations, rewrite
 from ..passes.fold_constants import remove_dead_ops
+from ..reflection import read_reflection
 from ..windows import multiply_adds
 from .builder import Kernel, Library
 from .contraction import Contraction, describe
@@ -19,6 +22,8 @@ from .profiling import return_timings
 from .rows import build_rows
 from .winograd import WinogradKernel, suits_winograd
 
+# A graph with fewer multiply-adds runs best on one thread, and its tiles are chosen for that alone.
+_WORK_FOR_THREADS = 20_000_000
 _CONTRACTIONS = (
     "tosa.conv2d",
     "tosa.conv3d",
@@ -30,7 +35,8 @@ _CONTRACTIONS = (
 
 def generate_kernels(module: ir.Module, isa: Isa, profile: bool = False) -> None:
     main = ir.SymbolTable(module.operation)["main"].operation
-    library = Library(module, isa, main.regions[0].blocks[0] if profile else None)
+    work = json.loads(read_reflection(main, "build"))["multiply_adds"]
+    library = Library(module, isa, work > _WORK_FOR_THREADS, main.regions[0].blocks[0] if profile else None)
     _replace_layers(library)
     merge_linear_layers(module)
     # Inner blocks first: replacing an outer op never touches them, and what they use stays alive.

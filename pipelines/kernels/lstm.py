@@ -40,7 +40,7 @@ def replace_lstm(library: Library, call: Op, layer: Op) -> list[ir.Value] | None
     with kernel.workgroups([directions, batch]) as (direction, sequence):
         inputs, *initial = (kernel.input(call.operands[position]) for position in (0, 2, 3))
         history, *final = (kernel.output(type_of(result)) for result in call.operation.results)
-        # Blocks may overlap, so nothing is updated in place: a state has a half for even steps and one for odd.
+        # Blocks may overlap, so nothing is updated in place: even and odd steps have their own state.
         states = [kernel.scratch("f32", 2 * hidden) for _ in initial]
         sums, gates = (kernel.scratch("f32", _GATES * hidden) for _ in range(2))
         state_start = (direction * batch + sequence) * hidden

@@ -17,7 +17,7 @@ _L1_BYTES = 20 << 10
 _L2_BYTES = 256 << 10
 _WORKGROUP_CYCLES = 60
 # A dispatch longer than this is worth sharing between threads.
-_SHARED_CYCLES = 60_000
+_SHARED_CYCLES = 20_000
 _THREADS_PLANNED = 8
 # Each pixel of a tile that may wrap around a row takes an address register.
 _MOST_ADDRESSES = 8
@@ -42,6 +42,8 @@ class Problem:
     batch: int
     channels: int
     filters: int
+    # Whether the graph is large enough for threads to share it.
+    threaded: bool
     staged: bool = True
     phases: int = 1
     # Weights that are read where they lie cannot fill a block wider than they are.
@@ -69,19 +71,19 @@ def _tiles(problem: Problem) -> Iterator[tuple[tuple[int, ...], int]]:
         )
 
 
-def _shared(cycles: float, tiles: int, blocks: int, staging: float) -> tuple[float, int]:
-    """Split the blocks between workgroups where there are too few tiles for the threads."""
-    best = (math.inf, blocks)
-    for splits in (1, 2, 4, 8) if cycles * tiles > _SHARED_CYCLES and tiles < _THREADS_PLANNED else (1,):
+def _shared(problem: Problem, cycles: float, tiles: int, blocks: int, staging: float) -> tuple[float, int]:
+    """The cost of all tiles, and how many blocks a workgroup takes: fewer where threads would lack tiles."""
+    if not problem.threaded or cycles * tiles < _SHARED_CYCLES:
+        return tiles * (cycles + staging + _WORKGROUP_CYCLES), blocks
+    choices = []
+    for splits in (1, 2, 4, 8) if tiles < _THREADS_PLANNED else (1,):
         each = ceil_div(blocks, splits)
         groups = tiles * ceil_div(blocks, each)
         total = cycles * tiles + groups * (staging + _WORKGROUP_CYCLES)
-        if total > _SHARED_CYCLES:
-            # Idle threads count for a little: one thread must not pay much for the others' sake.
-            idle = sum(ceil_div(groups, threads) * threads / groups - 1 for threads in (2, _THREADS_PLANNED))
-            total *= 1 + 0.02 * idle + 0.1 * (groups % 2) / groups
-        best = min(best, (total, each))
-    return best
+        # Idle threads count for a little: one thread must not pay much for the others' sake.
+        idle = sum(ceil_div(groups, n) * n / groups - 1 for n in (2, _THREADS_PLANNED))
+        choices.append((total * (1 + 0.02 * idle + 0.3 * (groups % 2) / groups), each))
+    return min(choices)
 
 
 def _register_tiles(problem: Problem, most_pixels: int) -> list[tuple[int, int, float]]:
@@ -119,6 +121,11 @@ def _rereading_cycles(touched: int) -> float:
     return 0 if touched <= _L1_BYTES else touched / (256 if touched <= _L2_BYTES else 32)
 
 
+def _tail_cycles(problem: Problem, vectors: int) -> float:
+    """Integers are narrowed two vectors at a time, so an odd one costs nearly as much as a pair."""
+    return 1.5 * vectors if problem.dot.operand == "f32" else 3.2 * vectors + 2.5 * (vectors % 2)
+
+
 def _cheapest(candidates: Iterable[tuple[float, int, tuple[int, ...], int, int]]) -> Tiling:
     cycles, blocks_each, extents, pixels, vectors = min(candidates)
     return Tiling(extents, pixels, vectors, blocks_each, cycles)
@@ -141,9 +148,13 @@ def tile_dense(problem: Problem) -> Tiling:
             if pixels <= area:
                 blocks = ceil_div(problem.filters, vectors * problem.isa.lanes) * problem.phases
                 each_pass = (
-                    ceil_div(area, pixels) * (steps * step + 3 * pixels * vectors + 12) + rereading + 10
+                    ceil_div(area, pixels) * (steps * step + pixels * _tail_cycles(problem, vectors) + 12)
+                    + rereading
+                    + 10
                 )
-                shared = _shared(blocks * each_pass + streaming, tiles, blocks, staging * problem.staged)
+                shared = _shared(
+                    problem, blocks * each_pass + streaming, tiles, blocks, staging * problem.staged
+                )
                 candidates.append((*shared, extents, pixels, vectors))
     return _cheapest(candidates)
 
@@ -168,7 +179,7 @@ def tile_winograd(problem: Problem) -> Tiling:
                 blocks = ceil_div(problem.filters, vectors * problem.isa.lanes)
                 strip = 16 * (steps * step + pixels * vectors + 6) + 28 * pixels * vectors
                 each_pass = ceil_div(squares, pixels) * strip + 2 * _rereading_cycles(transformed)
-                shared = _shared(blocks * each_pass + streaming, tiles, blocks, staging)
+                shared = _shared(problem, blocks * each_pass + streaming, tiles, blocks, staging)
                 candidates.append((*shared, (height, width), pixels, vectors))
     return _cheapest(candidates)
 
@@ -206,6 +217,8 @@ def tile_depthwise(problem: Problem) -> Tiling:
             step = max(pixels * vectors / 2 + vectors / 2, problem.dot.latency / 2)
             tile = steps * step + pixels * finishing + 6
             each_pass = extents[0] * (ceil_div(extents[1], pixels) * tile + 4) + staging + 20
-            shared = _shared(blocks * each_pass, tiles, blocks, footprint / 32 + _scratch_cycles(footprint))
+            shared = _shared(
+                problem, blocks * each_pass, tiles, blocks, footprint / 32 + _scratch_cycles(footprint)
+            )
             candidates.append((*shared, extents, pixels, vectors))
     return _cheapest(candidates)

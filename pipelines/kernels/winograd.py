@@ -51,7 +51,15 @@ class WinogradKernel:
         self._kernel, self._group, self._found = kernel, group, found
         self._dot = FLOAT_DOT if found.is_float else kernel.isa.word_dot
         self._tiling = tiling = tile_winograd(
-            Problem(kernel.isa, self._dot, found.window, found.batch, found.channels, found.filters)
+            Problem(
+                kernel.isa,
+                self._dot,
+                found.window,
+                found.batch,
+                found.channels,
+                found.filters,
+                kernel.threaded,
+            )
         )
         self._blocks = Blocks(found.filters, tiling.vectors * kernel.isa.lanes)
         self._grid = [ceil_div(extent, 2) for extent in tiling.extents]
