@@ -1,4 +1,8 @@
-"""COND_IF and WHILE_LOOP become `scf`, and variables become globals of the module."""
+"""COND_IF and WHILE_LOOP become `scf`, and variables become globals of the module.
+
+IREE moves a global's loads and stores past a loop or branch that uses it too. So a variable is loaded once,
+at the start of a call, is carried through as a value, and is stored at the end.
+"""
 
 from collections.abc import Sequence
 
@@ -6,85 +10,144 @@ import numpy as np
 from iree.compiler import ir
 
 from ...graph import TensorType
+from ...graph.limits import LOOP_ITERATIONS
 from ..ir import tensors
 from ..ir.constants import array_to_dense, dense_to_array
-from ..ir.ops import Op, create, mlir_type, rewrite, type_of
+from ..ir.numbers import Num, literal
+from ..ir.ops import Op, create, operations, type_of
+
+# The current value of each variable. Under None stands the number of iterations that all loops have made.
+State = dict[str | None, ir.Value]
+
+_OUT_OF_RANGE = 11
+
+
+def lower_control_flow(module: ir.Module) -> None:
+    main = ir.SymbolTable(module.operation)["main"].operation
+    block = main.regions[0].blocks[0]
+    variables = [Op(op) for op in module.body.operations if op.operation.name == "tosa.variable"]
+    first: State = {}
+    with ir.InsertionPoint.at_block_begin(block):
+        for variable in variables:
+            name = variable["sym_name"]
+            first[name] = create("util.global.load", results=[_declare(variable)], **_global(name)).result
+        if any(op.name == "tosa.while_loop" for op in operations(main)):
+            first[None] = literal(0, "i32").value
+    last = _lower_block(block, first)
+    with ir.InsertionPoint.at_block_terminator(block):
+        for key, value in last.items():
+            if key is not None and value != first[key]:
+                create("util.global.store", [value], **_global(key))
+
+
+def _lower_block(block: ir.Block, state: State) -> State:
+    state = dict(state)
+    for op in [Op(op) for op in block.operations if op.operation.name.startswith("tosa.")]:
+        if op.name == "tosa.variable_read":
+            op.replace(state[op["name"]])
+        elif op.name == "tosa.variable_write":
+            state[op["name"]] = op.operands[0]
+            op.replace([])
+        elif op.name in _REGIONS:
+            with ir.InsertionPoint(op.operation), op.operation.location:
+                changed = _changed_by(op)
+                results = _REGIONS[op.name](op, state, changed)
+            state.update(zip(changed, results[len(op.operation.results) :]))
+            op.replace(results)
+    return state
+
+
+def _changed_by(op: Op) -> list[str | None]:
+    inside = [op.operation, *operations(op.operation)]
+    written = [Op(inner)["name"] for inner in inside if inner.name == "tosa.variable_write"]
+    return [*dict.fromkeys(written), *[None] * any(inner.name == "tosa.while_loop" for inner in inside)]
 
 
 def _truth(condition: ir.Value) -> ir.Value:
     return tensors.element(condition, [0] * type_of(condition).rank).value
 
 
-def _move_body(region: ir.Region, block: ir.Block, arguments: Sequence[ir.Value]) -> list[ir.Value]:
-    """Move the region's ops to the end of `block`, and give what it yielded."""
+def _move_body(
+    region: ir.Region, block: ir.Block, arguments: Sequence[ir.Value], state: State
+) -> tuple[list[ir.Value], State]:
+    """Lower the region's ops and move them to the end of `block`. Gives what it yielded."""
     source = region.blocks[0]
     for old, new in zip(source.arguments, arguments):
         old.replace_all_uses_with(new)
+    state = _lower_block(source, state)
     *body, terminator = source.operations
     for op in body:
         block.append(op)
-    return list(terminator.operands)
+    return list(terminator.operands), state
 
 
-def _cond_if(op: Op) -> list[ir.Value]:
-    types = [result.type for result in op.operation.results]
+def _cond_if(op: Op, state: State, changed: list[str | None]) -> list[ir.Value]:
+    types = [value.type for value in (*op.operation.results, *(state[key] for key in changed))]
     branch = ir.Operation.create("scf.if", types, [_truth(op.operands[0])], regions=2)
     for old, new in zip(op.operation.regions, branch.regions):
         block = new.blocks.append()
-        results = _move_body(old, block, op.operands[1:])
+        results, after = _move_body(old, block, op.operands[1:], state)
         with ir.InsertionPoint(block):
-            create("scf.yield", results)
+            create("scf.yield", [*results, *(after[key] for key in changed)])
     return list(branch.results)
 
 
-def _while_loop(op: Op) -> list[ir.Value]:
-    types = [result.type for result in op.operation.results]
-    loop = ir.Operation.create("scf.while", types, op.operands, regions=2)
+def _while_loop(op: Op, state: State, changed: list[str | None]) -> list[ir.Value]:
+    count, initial = len(op.operands), [*op.operands, *(state[key] for key in changed)]
+    types = [value.type for value in initial]
+    loop = ir.Operation.create("scf.while", types, initial, regions=2)
     test, body = (region.blocks.append(*types) for region in loop.regions)
-    (condition,) = _move_body(op.operation.regions[0], test, test.arguments)
+
+    def move(position: int, block: ir.Block) -> tuple[list[ir.Value], State]:
+        carried = list(block.arguments)
+        before = state | dict(zip(changed, carried[count:]))
+        return _move_body(op.operation.regions[position], block, carried[:count], before)
+
+    (condition,), after = move(0, test)
     with ir.InsertionPoint(test):
-        create("scf.condition", [_truth(condition), *test.arguments])
-    results = _move_body(op.operation.regions[1], body, body.arguments)
+        carried = [*list(test.arguments)[:count], *(after[key] for key in changed)]
+        create("scf.condition", [_truth(condition), *carried])
+    results, after = move(1, body)
     with ir.InsertionPoint(body):
-        create("scf.yield", results)
+        after[None] = _counted(op, Num(after[None]))
+        create("scf.yield", [*results, *(after[key] for key in changed)])
     return list(loop.results)
+
+
+def _counted(loop: Op, iterations: Num) -> ir.Value:
+    """Running code cannot be interrupted, so a loop that never ends must stop itself."""
+    status = (iterations >= LOOP_ITERATIONS.value).select(iterations.like(_OUT_OF_RANGE), 0)
+    message = f"the loop {loop.source_name!a} has not ended within {LOOP_ITERATIONS}"
+    create("util.status.check_ok", [status.value], message=ir.StringAttr.get(message))
+    return (iterations + 1).value
+
+
+_REGIONS = {"tosa.cond_if": _cond_if, "tosa.while_loop": _while_loop}
 
 
 def _global_name(variable: str) -> str:
     return f"variable_{variable.encode().hex()}"
 
 
-def _variable(op: Op) -> list[ir.Value]:
-    attributes = op.operation.attributes
-    stored = TensorType(tuple(dense_to_array(attributes["var_shape"]).tolist()), op["type"])
+def _global(variable: str) -> dict[str, ir.Attribute]:
+    return {"global": ir.FlatSymbolRefAttr.get(_global_name(variable))}
+
+
+def _declare(variable: Op) -> ir.Type:
+    attributes = variable.operation.attributes
+    stored = TensorType(tuple(dense_to_array(attributes["var_shape"]).tolist()), variable["type"])
     has_initial = "initial_value" in attributes
-    create(
-        "util.global",
-        sym_name=ir.StringAttr.get(_global_name(op["sym_name"])),
-        sym_visibility=ir.StringAttr.get("private"),
-        type=ir.TypeAttr.get(mlir_type(stored)),
-        is_mutable=ir.UnitAttr.get(),
-        initial_value=attributes["initial_value"]
-        if has_initial
-        else array_to_dense(np.zeros(stored.shape), stored.dtype),
+    initial = (
+        attributes["initial_value"] if has_initial else array_to_dense(np.zeros(stored.shape), stored.dtype)
     )
-    return []
-
-
-def _access_variable(op: Op) -> list[ir.Value]:
-    name = "util.global.store" if op.operands else "util.global.load"
-    symbol = {"global": ir.FlatSymbolRefAttr.get(_global_name(op["name"]))}
-    return list(create(name, op.operands, [result.type for result in op.operation.results], **symbol).results)
-
-
-def lower_control_flow(module: ir.Module) -> None:
-    rewrite(
-        module,
-        {
-            "tosa.cond_if": _cond_if,
-            "tosa.while_loop": _while_loop,
-            "tosa.variable": _variable,
-            "tosa.variable_read": _access_variable,
-            "tosa.variable_write": _access_variable,
-        },
-    )
+    with ir.InsertionPoint(variable.operation), variable.operation.location:
+        create(
+            "util.global",
+            sym_name=ir.StringAttr.get(_global_name(variable["sym_name"])),
+            sym_visibility=ir.StringAttr.get("private"),
+            type=ir.TypeAttr.get(initial.type),
+            is_mutable=ir.UnitAttr.get(),
+            initial_value=initial,
+        )
+    variable.replace([])
+    return initial.type
