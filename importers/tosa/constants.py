@@ -14,7 +14,7 @@ def decode(data: np.ndarray, generation: Generation, shape: Shape, dtype: DType)
     count = math.prod(shape)
     bits = _stored_bits(dtype, generation)
     size = (count * bits + 7) // 8
-    if not size <= len(data) <= size + -size % 8:
+    if not size <= len(data) <= max(size + -size % 8, 8):
         raise InvalidModel(f"{dtype}{list(shape)} takes {size} bytes, but {len(data)} are stored")
     return _unpacked(data[:size], bits, dtype.signless)[:count].reshape(shape)
 

@@ -7,7 +7,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
-from ...graph import BackendError, DType, Graph, Network, Node, Variable
+from ...graph import BackendError, DType, Graph, Network, Node, TensorType, Variable
 from ..mlir_module import (
     constant,
     dense_attribute,
@@ -18,6 +18,8 @@ from ..mlir_module import (
     tensor_type,
 )
 from .operators import SUBGRAPH_KEYS
+
+_FLAG = TensorType((), DType.BOOL)
 
 
 def emit(network: Network) -> ir.Module:
@@ -80,12 +82,14 @@ def _emit_node(node: Node, graph: Graph, operands: list[ir.Value]) -> Sequence[i
         dtype = graph.types[(*node.inputs, *node.outputs)[0]].dtype
         attributes = {key: _ATTRIBUTES[key](value, dtype) for key, value in node.attributes.items()}
         return list(ir.Operation.create(name, results, operands, attributes).results)
-    operation = ir.Operation.create(name, results, operands, regions=2)
+    # MLIR cannot parse its own text of a cond_if without results, so that one gives a flag that nothing uses.
+    operation = ir.Operation.create(name, results or [tensor_type(_FLAG)], operands, regions=2)
     for region, key in zip(operation.regions, SUBGRAPH_KEYS[node.op]):
         inner = node.attributes[key]
         block = region.blocks.append(*(tensor_type(inner.types[name]) for name in inner.inputs))
         with ir.InsertionPoint(block):
-            ir.Operation.create("tosa.yield", operands=_emit_graph(inner, list(block.arguments)))
+            yielded = _emit_graph(inner, list(block.arguments))
+            ir.Operation.create("tosa.yield", operands=yielded or [constant(np.array(False), DType.BOOL)])
     return list(operation.results)
 
 

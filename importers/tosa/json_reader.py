@@ -93,7 +93,7 @@ def _table(value: Any, table: str, generation: Generation) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidModel("expected an object")
     known = _field_types(table)
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, item in value.items():
         if key not in known:
             raise InvalidModel(f"unknown key {key!r}{_hint(key, known)}")

@@ -2,6 +2,8 @@
 
 # The specification's own bounds, at level "none".
 MAX_RANK = 32
+# Level 8K, to which Arm's tools and conformance suite hold JSON and binary files.
+LEVEL_MAX_RANK = 6
 MAX_NESTING = 64
 # Kernels and windows index with 32 bits.
 MAX_ELEMENTS = 2**31 - 1

@@ -17,7 +17,7 @@ from .flatc_json import decode_text
 from .limits import CONVERTER_SECONDS
 from .mlir_reader import to_document
 
-# Releases before IREE 3.14's MLIR print an op's attributes as a dictionary, which the generic form still takes.
+# Earlier releases of MLIR print an op's attributes as a dictionary, which the generic form still takes.
 _DICTIONARY_FORM = re.compile(
     r"(?<![\w\"!#.])(tosa\.(?!cond_if|while_loop|yield|variable)\w++)((?:\s*+,?\s*+%[\w#.$-]++)*+)\s*+(?=[{:])"
 )

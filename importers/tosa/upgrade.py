@@ -7,6 +7,7 @@ holds, not by the stamp. An attribute that no step takes reaches the type rule, 
 import math
 import operator as arithmetic
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ...graph import DType, Unsupported
 from . import constants, upgrade_windows
 from .document import Operator
 from .layouts import Generation
+from .limits import LEVEL_MAX_RANK
 from .operators import CONVOLUTIONS, LAYOUT_OPS, TYPE_RULES
 from .scope import Scope
 from .shape_rules import demand, ranked, reverse
@@ -36,6 +38,11 @@ _SIGN_AWARE = LAYOUT_OPS | {"RESCALE", "CAST", "GATHER", "SCATTER", "SELECT", "D
 def add_upgraded(scope: Scope, operator: Operator) -> None:
     demand(operator.inputs, "it has no operands")
     demand(operator.outputs, "it has no outputs")
+    if not scope.assembly.document.is_mlir:
+        rank = max(scope.types[name].rank for name in operator.inputs)
+        demand(
+            rank <= LEVEL_MAX_RANK, f"an operand has rank {rank}, and TOSA's level 8K allows {LEVEL_MAX_RANK}"
+        )
     attributes = {_RENAMED_ATTRIBUTES.get(key, key): value for key, value in operator.attributes.items()}
     node = Pending(scope, operator.op, list(operator.inputs), operator.outputs, attributes)
     if node.op not in _SIGN_AWARE and any(map(scope.is_unsigned, (*node.inputs, *node.outputs))):
@@ -43,6 +50,10 @@ def add_upgraded(scope: Scope, operator: Operator) -> None:
     if node.op in _SHAPE_OPS or (node.op == "IDENTITY" and node.type(0).dtype is DType.SHAPE):
         demand(len(node.outputs) == 1, "it must have one output")
         folded = constants.typed(np.array(_folded_shape(node), object), DType.SHAPE, "a size")
+        declared = scope.declaration(node.outputs[0])
+        # Some writers declare DIM's single size with rank 0.
+        if declared and declared.shape == (0,) and node.op == "DIM":
+            scope.block.tensors[node.outputs[0]] = replace(declared, shape=(1,))
         scope.add_constant(node.outputs[0], folded, DType.SHAPE)
         return
     if scope.generation < Generation.V1_0 or node.op in RETIRED_OPS:

@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def fully_connected(node: Pending) -> None:
     channels, weight_depth = ranked(node.operand(1), 2, "the weight")
     node.inputs[:2] = node.reshaped(0, (batch, 1, 1, depth)), node.reshaped(1, (channels, 1, 1, weight_depth))
     convolution(node)
-    window = {"pad": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1)}
+    window: dict[str, Any] = {"pad": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1)}
     product = node.scope.add_step("CONV2D", node.inputs, **(node.attributes | window))
     if node.scope.types[product].dtype is DType.INT48:
         # 1.0 cannot reshape i48, which the old operator could give.

@@ -100,7 +100,7 @@ class Judge:
         return (output or "not compliant") if status else None
 
     def _reference(self, file: str) -> tuple[Path, Path]:
-        """The float64 result and its error bounds. `file` itself is never trusted: tested systems write it."""
+        """The float64 result and its error bounds. `file` itself is not used: tested systems write it."""
         if self._case.file(f"precise_{file}").exists():
             return self._case.file(f"precise_{file}"), self._case.file(f"bounds_{file}")
         if not self._has_run_reference:
@@ -129,4 +129,5 @@ def _difference(actual: np.ndarray, wanted: np.ndarray, element: DType) -> str |
     if agrees.all():
         return None
     first = int(agrees.argmin())
-    return f"{(~agrees).sum()} of {agrees.size} differ; element {first} is {actual[first]}, expected {wanted[first]}"
+    example = f"element {first} is {actual[first]}, expected {wanted[first]}"
+    return f"{(~agrees).sum()} of {agrees.size} differ; {example}"

@@ -1,0 +1,50 @@
+"""Graphs of every generation, against results that lowerdeck had no part in."""
+
+import numpy as np
+import pytest
+
+import lowerdeck
+from lowerdeck._conformance.batch import Prepared, execute
+from lowerdeck.graph.arrays import reinterpret_raw_bits
+from support.environment import sample, sample_names
+
+GROUPS = [
+    "tosa/*/test.json",
+    "tosa-legacy/*/*/test.json",
+    "tosa-legacy/*/*/test.tosa",
+    "tosa-public/*/test.tosa",
+]
+
+
+def arrays(folder, model):
+    """Inputs and expected results. The oldest samples hold them as they were published."""
+    if (folder / "expected.npz").exists():
+        return dict(np.load(folder / "inputs.npz")), dict(np.load(folder / "expected.npz"))
+    inputs = {spec.name: np.load(folder / f"placeholder_{i}.npy") for i, spec in enumerate(model.inputs)}
+    return inputs, {model.outputs[0].name: np.load(next(folder.glob("*_result.npy")))}
+
+
+def check_all(pattern, target):
+    paths = [sample(name) for name in sample_names(pattern) if "spirv_codegen" not in name]
+    models = [lowerdeck.load(path) for path in paths]
+    data = [arrays(path.parent, model) for path, model in zip(paths, models)]
+    tests = [Prepared(None, model, inputs) for model, (inputs, _) in zip(models, data)]
+    for path, (_, expected), results in zip(paths, data, execute(tests, target, kernels=True)):
+        assert isinstance(results, dict), results
+        for name, stored in expected.items():
+            wanted = reinterpret_raw_bits(stored, results[name].dtype).astype(np.float64)
+            tolerance = 0 if results[name].dtype.kind in "biu" else 1e-4 * abs(wanted).max()
+            np.testing.assert_allclose(
+                results[name].astype(np.float64), wanted, 0, tolerance, err_msg=str(path)
+            )
+
+
+@pytest.mark.parametrize("pattern", [*GROUPS, "models/[!d]*/model.tosa"])
+def test_on_the_oracle(pattern):
+    check_all(pattern, "numpy")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pattern", GROUPS)
+def test_on_cpu(pattern):
+    check_all(pattern, "cpu")
