@@ -11,12 +11,13 @@ from iree.compiler import ir
 from ..graph import BackendError
 from ..graph.files import make_folder, write_atomically
 from ..graph.limits import LOOP_ITERATIONS
-from ..graph.signature import ARTIFACT_FORMAT
+from ..graph.signature import ARTIFACT_FORMAT, STANDING_ENTRY
 from . import cache, dispatch_count, gpu_passes
 from .ir.ops import Op, operations
 from .iree_compiler import run_iree
 from .kernels.generate import generate_kernels
 from .kernels.isa import ISAS, Isa
+from .passes.add_standing_entry import add_standing_entry
 from .passes.choose_storage import choose_storage
 from .passes.fold_constants import fold_constants
 from .passes.lower_contractions import lower_contractions
@@ -71,6 +72,8 @@ def passes_for(options: CompileOptions) -> dict[str, Pass]:
         "lower-control-flow": lower_control_flow,
         "choose-storage": choose_storage,
     }
+    if options.isa and not options.is_part and not options.profile:
+        lowering["add-standing-entry"] = add_standing_entry
     if options.target.gpu:
         lowering = gpu_passes.around(lowering, options.target, options.kernels)
     return passes | lowering
@@ -96,7 +99,8 @@ def compile_module(module: ir.Module, options: CompileOptions) -> bytes:
     if artifact is None:
         lower(module, options)
         dumps = [f"--dump-compilation-phases-to={options.dump_ir / 'iree'}"] if options.dump_ir else []
-        artifact = run_iree(to_bytecode(module), [*options.flags, *dumps], bool(options.iree_flags))
+        entries = 1 + (STANDING_ENTRY in ir.SymbolTable(module.operation))
+        artifact = run_iree(to_bytecode(module), [*options.flags, *dumps], bool(options.iree_flags), entries)
         if use_cache:
             cache.store(key, artifact)
     return artifact

@@ -20,7 +20,8 @@ COMMON_FLAGS = (
 )
 
 
-def run_iree(bytecode: bytes, flags: Sequence[str], shows_output: bool = False) -> bytes:
+def run_iree(bytecode: bytes, flags: Sequence[str], shows_output: bool = False, entries: int = 1) -> bytes:
+    """`entries` is how many copies of the graph the module has, all of which IREE counts dispatches in."""
     with workplace() as place:
         output = place.folder / "module.vmfb"
         statistics = place.folder / "statistics.json"
@@ -33,7 +34,8 @@ def run_iree(bytecode: bytes, flags: Sequence[str], shows_output: bool = False) 
             raise BackendError(_describe_failure(finished.returncode, finished.stderr))
         if not output.exists():
             raise BackendError("iree-compile wrote no module")
-        return dispatch_count.fill_in(output.read_bytes(), dispatch_count.read_count(statistics))
+        count = dispatch_count.read_count(statistics)
+        return dispatch_count.fill_in(output.read_bytes(), count and count // entries)
 
 
 def _describe_failure(status: int, output: bytes) -> str:

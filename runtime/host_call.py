@@ -31,19 +31,22 @@ def _aligned_array(spec: TensorSpec) -> np.ndarray:
 class HostCall:
     """Each input has a standing buffer that every call overwrites, so one call runs at a time."""
 
-    __slots__ = ("_allocator", "_arguments", "_inputs", "_large", "_outputs", "_results", "_specs", "_views")
-
-    def __init__(self, device: iree.HalDevice, signature: Signature) -> None:
-        self._allocator, self._specs = device.allocator, signature.inputs
+    def __init__(
+        self, device: iree.HalDevice, signature: Signature, standing_entry: iree.VmFunction | None = None
+    ) -> None:
+        """`standing_entry` is `main` with a further argument for each result, the buffer to write it to."""
+        self._allocator, self._specs, self._entry = device.allocator, signature.inputs, standing_entry
         arrays = [_aligned_array(spec) for spec in self._specs]
         self._inputs = [
             (spec.name, spec.shape, spec.dtype, array, spec if has_narrower_range(spec) else None)
             for spec, array in zip(self._specs, arrays)
         ]
         self._views = [self._wrap(spec, array) for spec, array in zip(self._specs, arrays)]
-        self._arguments = argument_list(self._views)
         self._large = any(array.nbytes >= _ZERO_COPY_BYTES for array in arrays)
         self._outputs = [(at, spec.name, spec.shape, spec.dtype) for at, spec in enumerate(signature.outputs)]
+        self._written = [(spec.name, _aligned_array(spec)) for spec in signature.outputs if standing_entry]
+        self._views += [self._import(array) for _, array in self._written]
+        self._arguments = argument_list(self._views)
         self._results = iree.VmVariantList(len(self._outputs))
 
     def __del__(self) -> None:
@@ -65,8 +68,13 @@ class HostCall:
                 if restricted:
                     check_values(restricted, array)
                 standing[...] = array
-        context.invoke(main, arguments, results)
         outputs = {}
+        if self._entry is not None:
+            context.invoke(self._entry, arguments, results)
+            for name, written in self._written:
+                outputs[name] = written.copy()
+            return outputs
+        context.invoke(main, arguments, results)
         for at, name, shape, dtype in self._outputs:
             outputs[name] = _ARRAY(shape, dtype, results.get_as_object(at, _VIEW).map()).copy()
         return outputs
@@ -84,8 +92,8 @@ class HostCall:
                 self._inputs[at][3][...] = array
         return argument_list(views)
 
+    def _import(self, array: np.ndarray) -> iree.HalBuffer:
+        return self._allocator.import_host_allocation(bytes_of(array), _HOST_MEMORY, iree.BufferUsage.DEFAULT)
+
     def _wrap(self, spec: TensorSpec, array: np.ndarray) -> iree.HalBufferView:
-        buffer = self._allocator.import_host_allocation(
-            bytes_of(array), _HOST_MEMORY, iree.BufferUsage.DEFAULT
-        )
-        return _VIEW(buffer, spec.shape, element_type(spec))
+        return _VIEW(self._import(array), spec.shape, element_type(spec))

@@ -10,6 +10,7 @@ import iree.runtime as iree
 import numpy as np
 
 from ..graph import BackendError, InvalidInput, TensorSpec
+from ..graph.signature import STANDING_ENTRY
 from .artifact import Artifact, read_artifact
 from .device_arrays import DeviceArray, on_device
 from .devices import device_for, open_device, usable_cores, vm_instance
@@ -51,7 +52,12 @@ class Session:
         self._had_choice = len(artifact._build["targets"]) > 1
         self._on_host = self._found.kind == "cpu"
         try:
-            self._call = (HostCall if self._on_host else GpuCall)(self._device, self._signature)
+            entry = self._module.lookup_function(STANDING_ENTRY)
+            self._call: HostCall | GpuCall = (
+                HostCall(self._device, self._signature, entry)
+                if self._on_host
+                else GpuCall(self._device, self._signature)
+            )
         except DEVICE_ERRORS as error:
             raise BackendError(
                 f"{self._found.name} has no room for the inputs and results: {error}"

@@ -1,4 +1,4 @@
-"""Each fault of stock IREE that a pass avoids. When an upgrade mends one, its expected failure starts to pass."""
+"""Each fault of stock IREE that a pass avoids. An upgrade that mends one makes its test pass, and so fail."""
 
 import ml_dtypes
 import numpy as np

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from iree.compiler import ir
 
 import lowerdeck
 from lowerdeck._profile import profile_model
@@ -20,7 +21,10 @@ from support.tools import assert_same
 def lowered_ops(model, target="cpu:x86-64-v3"):
     module = model._emit()
     lower(module, CompileOptions(parse_target(target)))
-    return Counter(op.name for op in operations(module.operation))
+    executables = [op.operation for op in module.body.operations if op.operation.name == "stream.executable"]
+    return Counter(
+        op.name for op in [*executables, *operations(ir.SymbolTable(module.operation)["main"].operation)]
+    )
 
 
 def convolve(graph, x, weights, pad=1, op="CONV2D", **attributes):

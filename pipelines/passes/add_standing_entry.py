@@ -1,0 +1,53 @@
+"""Add `main_into`: `main` again, but writing its results to buffers that the caller keeps.
+
+Allocating a result and mapping it into numpy is a fifth of the time of a call to a tiny graph.
+"""
+
+import json
+
+from iree.compiler import ir
+
+from ...graph.signature import STANDING_ENTRY
+from ..ir.ops import operations
+from ..reflection import read_reflection
+
+# Beyond this the saving is lost in the work, and a second entry would only slow the compiler.
+_MOST_MULTIPLY_ADDS = 20_000_000
+_NOT_STRAIGHT = ("func.call", "scf.for", "scf.if", "scf.while", "util.global.load", "util.global.store")
+_RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
+
+
+def _written_by_kernel(value: ir.Value) -> ir.Value | None:
+    while isinstance(value, ir.OpResult) and value.owner.operation.name in _RESHAPES:
+        value = value.owner.operands[0]
+    is_dispatch = isinstance(value, ir.OpResult) and value.owner.operation.name == "flow.dispatch"
+    return value if is_dispatch else None
+
+
+def add_standing_entry(module: ir.Module) -> None:
+    """Only for straight-line graphs whose results each come from a kernel, and so alias nothing."""
+    main = ir.SymbolTable(module.operation)["main"].operation
+    build = json.loads(read_reflection(main, "build"))
+    results = list(main.regions[0].blocks[0].operations)[-1].operands
+    sources = {_written_by_kernel(value) for value in results}
+    if (
+        not 0 < build["multiply_adds"] <= _MOST_MULTIPLY_ADDS
+        or None in sources
+        or len(sources) != len(results)
+    ):
+        return
+    if any(op.name in _NOT_STRAIGHT for op in operations(main)):
+        return
+    entry = main.clone(ir.InsertionPoint(module.body)).operation
+    entry.attributes["sym_name"] = ir.StringAttr.get(STANDING_ENTRY)
+    del entry.attributes["iree.reflection"]
+    block = entry.regions[0].blocks[0]
+    roles: list[dict[str, ir.Attribute]] = [{} for _ in block.arguments]
+    for position in range(len(results)):
+        roles.append({"iree.abi.output": ir.IntegerAttr.get(ir.IndexType.get(), position)})
+        block.add_argument(ir.Type.parse("!hal.buffer"), entry.location)
+    signature = ir.FunctionType.get(
+        [argument.type for argument in block.arguments], [r.type for r in results]
+    )
+    entry.attributes["function_type"] = ir.TypeAttr.get(signature)
+    entry.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(role) for role in roles])
