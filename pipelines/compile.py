@@ -12,7 +12,7 @@ from ..graph import BackendError
 from ..graph.files import make_folder, write_atomically
 from ..graph.limits import LOOP_ITERATIONS
 from ..graph.signature import ARTIFACT_FORMAT, STANDING_ENTRY
-from . import cache, dispatch_count, gpu_passes
+from . import cache, finishing, gpu_passes
 from .ir.ops import Op, operations
 from .iree_compiler import run_iree
 from .kernels.generate import generate_kernels
@@ -86,7 +86,7 @@ def describe_artifact(module: ir.Module, options: CompileOptions) -> None:
     build = {"targets": [options.target.name], "kernels": is_tuned, "multiply_adds": work}
     main = ir.SymbolTable(module.operation)["main"]
     write_reflection(main, "format", str(ARTIFACT_FORMAT))
-    write_reflection(main, "build", json.dumps(build | {"dispatches": dispatch_count.BLANK}))
+    write_reflection(main, "build", json.dumps(build | {"dispatches": finishing.BLANK_COUNT}))
 
 
 def compile_module(module: ir.Module, options: CompileOptions) -> bytes:

@@ -8,7 +8,7 @@ from iree.compiler.tools.binaries import find_tool
 from ..graph import BackendError
 from ..graph.processes import workplace
 from ..graph.text import printable
-from . import dispatch_count
+from . import finishing
 
 COMMON_FLAGS = (
     "--iree-input-type=none",
@@ -25,7 +25,7 @@ def run_iree(bytecode: bytes, flags: Sequence[str], shows_output: bool = False, 
     with workplace() as place:
         output = place.folder / "module.vmfb"
         statistics = place.folder / "statistics.json"
-        own_flags = [*COMMON_FLAGS, *dispatch_count.counting_flags(statistics)]
+        own_flags = [*COMMON_FLAGS, *finishing.counting_flags(statistics)]
         command = [find_tool("iree-compile"), "-", "-o", str(output), *own_flags, *flags]
         finished = place.run("iree-compile", command, bytecode)
         if shows_output:
@@ -34,8 +34,8 @@ def run_iree(bytecode: bytes, flags: Sequence[str], shows_output: bool = False, 
             raise BackendError(_describe_failure(finished.returncode, finished.stderr))
         if not output.exists():
             raise BackendError("iree-compile wrote no module")
-        count = dispatch_count.read_count(statistics)
-        return dispatch_count.fill_in(output.read_bytes(), count and count // entries)
+        count = finishing.read_count(statistics)
+        return finishing.finish(output.read_bytes(), count and count // entries)
 
 
 def _describe_failure(status: int, output: bytes) -> str:

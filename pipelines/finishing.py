@@ -1,0 +1,60 @@
+"""Two edits to a finished `.vmfb`. Neither moves a byte.
+
+Only IREE knows the number of dispatches, and only after the reflection strings are written, so they hold a
+blank. And IREE writes SPIR-V 1.6 but labels it with an older version, under whose rules it is invalid.
+"""
+
+import io
+import json
+import re
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+
+BLANK_COUNT = -999_999_999
+_COUNT = b'"dispatches": %-10d'
+# The magic number, the version, and the number of MLIR's serializer.
+_SPIRV_HEADER = re.compile(rb"(?<=\x03\x02\x23\x07\x00)[\x00-\x05](?=\x01\x00..\x16\x00)", re.DOTALL)
+# Of a zip archive: where each entry's checksum and lengths are, in its header and in the directory.
+_HEADER, _DIRECTORY = struct.Struct("<14xI8xHH"), struct.Struct("<16xI8xHHH12x")
+_HEADER_CHECKSUM, _DIRECTORY_CHECKSUM = 14, 16
+
+
+def counting_flags(statistics: Path) -> list[str]:
+    return [
+        "--iree-scheduling-dump-statistics-format=json",
+        f"--iree-scheduling-dump-statistics-file={statistics}",
+    ]
+
+
+def read_count(statistics: Path) -> int | None:
+    """None where IREE started after scheduling, or a user's flag sent the figures elsewhere."""
+    try:
+        return int(json.loads(statistics.read_text())["stream-aggregate"]["execution"]["dispatch-count"])
+    except (OSError, ValueError, LookupError):
+        return None
+
+
+def finish(artifact: bytes, dispatches: int | None) -> bytes:
+    blank = _COUNT % BLANK_COUNT
+    filled = b'"dispatches": null'.ljust(len(blank)) if dispatches is None else _COUNT % dispatches
+    if not artifact.startswith(b"PK"):
+        return artifact.replace(blank, filled, 1)
+    edited = bytearray(artifact)
+    with zipfile.ZipFile(io.BytesIO(artifact)) as archive:
+        listing = archive.start_dir
+        for entry in archive.infolist():
+            if entry.filename == "module.fb":
+                _rewrite(edited, entry, listing, archive.read(entry).replace(blank, filled, 1))
+            elif entry.filename.endswith("spirv_fb.fb"):
+                _rewrite(edited, entry, listing, _SPIRV_HEADER.sub(b"\x06", archive.read(entry)))
+            listing += _DIRECTORY.size + sum(_DIRECTORY.unpack_from(artifact, listing)[1:])
+    return bytes(edited)
+
+
+def _rewrite(archive: bytearray, entry: zipfile.ZipInfo, listing: int, content: bytes) -> None:
+    start = entry.header_offset + _HEADER.size + sum(_HEADER.unpack_from(archive, entry.header_offset)[1:])
+    archive[start : start + len(content)] = content
+    for offset in (entry.header_offset + _HEADER_CHECKSUM, listing + _DIRECTORY_CHECKSUM):
+        struct.pack_into("<I", archive, offset, zlib.crc32(content))
