@@ -42,7 +42,7 @@ def lower_control_flow(module: ir.Module) -> None:
 
 def _lower_block(block: ir.Block, state: State) -> State:
     state = dict(state)
-    for op in [Op(op) for op in block.operations if op.operation.name.startswith("tosa.")]:
+    for op in map(Op, [op for op in block.operations if op.operation.name.startswith("tosa.")]):
         if op.name == "tosa.variable_read":
             op.replace(state[op["name"]])
         elif op.name == "tosa.variable_write":
