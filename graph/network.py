@@ -12,10 +12,17 @@ class LoadOptions:
     # Shapes that the user stated. An unknown name, or a shape that the model cannot take, is an error.
     input_shapes: Mapping[str, Shape] = field(default_factory=dict)
     # Shapes of the arrays at hand. They settle what the file leaves open, and may differ by axes of size 1.
-    shape_hints: Mapping[str, Shape] = field(default_factory=dict)
+    # An array without a name has its position among those without.
+    shape_hints: Mapping[str | int, Shape] = field(default_factory=dict)
     # Tensors to return in place of the model's own outputs.
     outputs: Sequence[str] = ()
     random_weights: int | None = None
+
+    def hints_by_name(self, required_inputs: Sequence[str]) -> dict[str, Shape]:
+        """Arrays without a name go, in order, to the inputs left over."""
+        names: dict[str | int, str] = {key: key for key in self.shape_hints if isinstance(key, str)}
+        names |= dict(enumerate(name for name in required_inputs if name not in self.shape_hints))
+        return {names[key]: shape for key, shape in self.shape_hints.items() if key in names}
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,10 +33,12 @@ def settle(source: Source, options: LoadOptions) -> tuple[dict[str, Shape], list
         if name not in source.inputs:
             raise InvalidInput(f"the model has no input {name!r}; its inputs are {_listed(source.inputs)}")
     defaults = default_shapes(source)
+    optional = {name for name, feature in source.description.inputs.items() if feature.optional}
+    hints = options.hints_by_name([name for name in source.inputs if name not in optional])
     shapes, notes = {}, []
     for name in source.inputs:
         is_stated = name in options.input_shapes
-        given = options.input_shapes.get(name, options.shape_hints.get(name))
+        given = options.input_shapes.get(name, hints.get(name))
         if given is None:
             continue
         feature = source.description.inputs.get(name)

@@ -43,8 +43,9 @@ class ArrayFiles:
         return bool(self.paths)
 
     @property
-    def shapes(self) -> dict[str, Shape]:
-        return {name: array.shape for name, array in self._named.items() if isinstance(array, np.ndarray)}
+    def shapes(self) -> dict[str | int, Shape]:
+        given: list[tuple[str | int, object]] = [*self._named.items(), *enumerate(self._unnamed)]
+        return {key: array.shape for key, array in given if isinstance(array, np.ndarray)}
 
     def arrays(self, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
         open_names = [spec.name for spec in specs if spec.name not in self._named and not spec.optional]

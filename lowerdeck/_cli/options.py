@@ -79,7 +79,7 @@ def load_options(
     input_shapes: list[str] | None,
     outputs: list[str] | None,
     random_weights: int | None,
-    shape_hints: Mapping[str, Shape] | None = None,
+    shape_hints: Mapping[str | int, Shape] | None = None,
 ) -> LoadOptions:
     shapes = dict(map(_parse_shape, input_shapes or ()))
     return LoadOptions(shapes, shape_hints or {}, tuple(outputs or ()), random_weights)

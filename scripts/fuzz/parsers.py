@@ -20,7 +20,7 @@ from lowerdeck.graph import LoadOptions
 MOST_BYTES = 48 << 10
 # The first bytes of a fuzzer's input choose the seed, whose other files stay as they are.
 CHOICE_BYTES = 2
-_MOST_FOLDER_BYTES = 2 << 20
+_MOST_FOLDER_BYTES = 1200 << 10
 
 
 @dataclass(frozen=True)
