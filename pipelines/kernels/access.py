@@ -51,8 +51,15 @@ def broadcast(operand: Shape, result: Shape) -> Access:
 
 
 def through_view(op: Op) -> Access:
-    """The walk through the input of a TRANSPOSE or SLICE that gives its result."""
+    """The walk through the input of a REVERSE, SLICE, TILE or TRANSPOSE that gives its result."""
     strides = strides_of(op.input.shape)
+    if op.name == "tosa.reverse":
+        axis = op["axis"]
+        last = (op.input.shape[axis] - 1) * strides[axis]
+        return strided(op.output.shape, [-s if at == axis else s for at, s in enumerate(strides)], last)
+    if op.name == "tosa.tile":
+        shape = tuple(size for pair in zip(op.sizes(1), op.input.shape) for size in pair)
+        return strided(shape, [stride for own in strides for stride in (0, own)])
     if op.name == "tosa.transpose":
         return strided(op.output.shape, [strides[axis] for axis in op["perms"]])
     return strided(

@@ -17,7 +17,7 @@ from ..ir.ops import Op, type_of, users
 from .access import Access, broadcast, strided, through_view
 
 REDUCTIONS = ("tosa.reduce_sum", "tosa.reduce_max", "tosa.reduce_min")
-VIEWS = ("tosa.transpose", "tosa.slice")
+VIEWS = ("tosa.reverse", "tosa.slice", "tosa.tile", "tosa.transpose")
 KERNEL_DTYPES = frozenset(DType) - {DType.INT4, DType.BF16, DType.FP8E4M3, DType.FP8E5M2}
 # These bound a kernel's code and its bindings, and keep the search linear in the size of the graph.
 _MOST_OPS = 96

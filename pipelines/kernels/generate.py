@@ -9,6 +9,7 @@ from ..passes.fold_constants import remove_dead_ops
 from ..reflection import read_reflection
 from ..windows import multiply_adds
 from .builder import Kernel, Library
+from .concat import replace_concat
 from .contraction import Contraction, describe
 from .dense import DenseKernel
 from .depthwise import DepthwiseKernel, fits_depthwise_kernel
@@ -39,6 +40,7 @@ def generate_kernels(module: ir.Module, isa: Isa, profile: bool = False) -> None
     library = Library(module, isa, work > _WORK_FOR_THREADS, main.regions[0].blocks[0] if profile else None)
     _replace_layers(library)
     merge_linear_layers(module)
+    rewrite(module, {"tosa.concat": lambda op: replace_concat(library, op)})
     # Inner blocks first: replacing an outer op never touches them, and what they use stays alive.
     for block in reversed(list(blocks(main))):
         _BlockRewriter(library).run(block)

@@ -1,4 +1,4 @@
-"""Heads that need no register tile: pools, reductions across rows, RESIZE and GATHER.
+"""Heads that need no register tile: pools, reductions across rows, RESIZE, GATHER and PAD.
 
 Each takes the kernel and the op, then a row, then a run of channels, and does at each step what it can.
 """
@@ -14,7 +14,7 @@ from ...graph import DType
 from ..arithmetic import quantised
 from ..arithmetic.ordering import Extreme
 from ..arithmetic.registers import register_kind
-from ..ir.numbers import Index, Num, literal
+from ..ir.numbers import Index, Num, index, literal
 from ..ir.ops import Op, type_of
 from ..windows import Axis, Sampling, resize_sampling, tap_counts, window_axes
 from .builder import Buffer, Kernel
@@ -162,10 +162,25 @@ def _gather(kernel: Kernel, op: Op) -> Head:
     return at
 
 
+def _pad(kernel: Kernel, op: Op) -> Head:
+    source, fill = kernel.input(op.operands[0]), kernel.input(op.operands[2])
+
+    def at(row: Index) -> RowSource:
+        inside, nearest = literal(1, "i1"), []
+        for place, before, size in zip(unravel(row, op.output.shape[:-1]), op.sizes(1)[::2], op.input.shape):
+            nearest.append(index(place - before).clip(0, size - 1))
+            inside = inside & nearest[-1].equals(place - before)
+        line = source.shifted(ravel([*nearest, 0], op.input.shape))
+        return lambda channel, lanes: inside.select(line.read(channel, lanes), fill.read(0))
+
+    return at
+
+
 LIGHT_HEADS: dict[str, Callable[[Kernel, Op], Head]] = {
     "tosa.avg_pool2d": _average_pool,
     "tosa.gather": _gather,
     "tosa.max_pool2d": _max_pool,
+    "tosa.pad": _pad,
     "tosa.resize": _resize,
     **dict.fromkeys(REDUCTIONS, _reduce_across_rows),
 }
@@ -173,6 +188,8 @@ LIGHT_HEADS: dict[str, Callable[[Kernel, Op], Head]] = {
 
 def light_head_channels(op: Op) -> int | None:
     if op.name not in LIGHT_HEADS or is_row_reduction(op) or not has_kernel_types(op):
+        return None
+    if op.name == "tosa.pad" and any(op.sizes(1)[-2:]):
         return None
     if op.name in REDUCTIONS:
         return next((size for size in reversed(op.input.shape[op["axis"] + 1 :]) if size > 1), 1)
