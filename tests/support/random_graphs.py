@@ -15,6 +15,8 @@ CONVOLUTION_TYPES = [
     ("f32", "f32", "f32", "f32"),
 ]
 CHANNEL_COUNTS = [1, 2, 3, 5, 7, 8, 13, 16, 17, 24, 33, 40, 67]
+CHAIN_STEPS = ["ADD", "MINIMUM", "SELECT", "REDUCE_MAX", "fork"]
+CHAIN_STEPS += ["TRANSPOSE", "RESHAPE", "SLICE", "REVERSE", "TILE", "PAD", "CONCAT"]
 
 
 class RandomGraph(GraphBuilder):
@@ -217,9 +219,7 @@ class RandomGraph(GraphBuilder):
         value, steps = self.tensor(shape, "i32", limit=1000), []
         for _ in range(self.between(2, 7)):
             shape = list(self.types[value].shape)
-            steps.append(
-                self.pick(["ADD", "MINIMUM", "SELECT", "TRANSPOSE", "RESHAPE", "SLICE", "REDUCE_MAX", "fork"])
-            )
+            steps.append(self.pick(CHAIN_STEPS))
             value = self._chain_step(steps[-1], value, shape)
         self.finish(value, f"chain {steps}")
 
@@ -233,8 +233,18 @@ class RandomGraph(GraphBuilder):
         if step == "SLICE":
             start = [self.between(0, size // 2) for size in shape]
             return self.op(step, value, start, [size - first for size, first in zip(shape, start)])
+        axis = self.between(0, len(shape) - 1)
+        if step == "REVERSE":
+            return self.op(step, value, axis=axis)
+        if step == "TILE":
+            return self.op(step, value, self.between(1, 2, len(shape)))
+        if step == "PAD":
+            return self.op(step, value, [self.pick([0, 0, 2]) for _ in shape * 2], np.int32([7]))
+        if step == "CONCAT":
+            other = self.tensor([*shape[:axis], self.between(1, 9), *shape[axis + 1 :]], "i32", limit=1000)
+            return self.op(step, value, other, value, axis=axis)
         if step == "REDUCE_MAX":
-            return self.op("SUB", value, self.op(step, value, axis=self.between(0, len(shape) - 1)))
+            return self.op("SUB", value, self.op(step, value, axis=axis))
         if step == "fork":
             self.finish(value, "shared by a chain")
             return self.op("BITWISE_XOR", value, self.op("ABS", value))
@@ -283,6 +293,13 @@ def convolutions(seed, each=3):
 def light_ops(seed, each=3):
     graph = RandomGraph(seed)
     for _ in range(each):
-        for add in ("pool", "resize", "reduction", "softmax", "chain", "chain", "lookup", "lone_rescale"):
+        for add in ("pool", "resize", "reduction", "softmax", "lookup", "lone_rescale"):
             getattr(graph, add)()
+    return graph
+
+
+def chains(seed, each=3):
+    graph = RandomGraph(seed)
+    for _ in range(6 * each):
+        graph.chain()
     return graph

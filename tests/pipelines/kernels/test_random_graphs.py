@@ -10,10 +10,10 @@ from lowerdeck.runtime.devices import missing_cpu_features
 from support.devices import need_kernels, need_vulkan
 from support.emulation import emulate
 from support.environment import missing
-from support.random_graphs import convolutions, light_ops
+from support.random_graphs import chains, convolutions, light_ops
 from support.tools import assert_same, run_with_stock_tool
 
-FAMILIES = pytest.mark.parametrize("family", [convolutions, light_ops])
+FAMILIES = pytest.mark.parametrize("family", [convolutions, light_ops, chains])
 
 
 def seeds(quick, slow):
