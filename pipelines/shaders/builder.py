@@ -76,7 +76,7 @@ class Shader:
         self._rows = ceil_div(groups, _MOST_GROUPS_IN_A_ROW)
         self._columns = ceil_div(groups, self._rows)
         self.groups = self._rows * self._columns
-        self.loop_rounds = 0
+        self.gpu, self.loop_rounds = shelf.gpu, 0
         self._holder = ir.Module.parse(
             _SKELETON.format(columns=self._columns, rows=self._rows, threads=threads)
         )

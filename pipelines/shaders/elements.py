@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from ...graph import Shape
-from ..ir.numbers import Index, Num, index, literal
+from ...graph import DType, Shape
+from ..ir.numbers import Index, Num, index, literal, number_type
 from ..ir.ops import Op, create, producer, type_of
 from ..kernels.control import ceil_div, clip, fold, ravel, unravel, when
 from .builder import Shader
+from .halves import Carrier
 from .nests import RESHAPES, Nest, evaluate
 from .planning import Plan
 
@@ -106,21 +107,26 @@ class Elements:
         return inside.select(side(0), side(1)) if self._loop_depth else self._either(inside, op, side)
 
     def _either(self, condition: Num, op: Op, side: Callable[[int], Num]) -> Num:
-        branch = ir.Operation.create("scf.if", [op.result.type.element_type], [condition.value], regions=2)
+        carrier = self._carrier(op)
+        types = [number_type("i32")] * 2 if carrier.is_split else [op.result.type.element_type]
+        branch = ir.Operation.create("scf.if", types, [condition.value], regions=2)
         for number, region in enumerate(branch.regions):
             with ir.InsertionPoint(region.blocks.append()), self._scope():
-                create("scf.yield", [side(number).value])
-        return Num(branch.result)
+                create("scf.yield", [part.value for part in carrier.pack([side(number)])])
+        return carrier.unpack(list(map(Num, branch.results)))[0]
+
+    def _carrier(self, op: Op) -> Carrier:
+        return Carrier(op.output.dtype is DType.INT64 and "int64" not in self._shader.gpu.features)
 
     def _nest(self, nest: Nest, positions: Sequence[Position]) -> list[Num]:
         if not nest.reduced:
             return self._round(nest, positions, {}, [None] * len(positions))
         shared_loop = max(nest.reduced, key=nest.sizes.__getitem__)
-        team = self._team
+        team, carrier = self._team, self._carrier(nest.op)
 
         def reduce(chosen: dict[int, Index], totals: list[Num], entries: int) -> list[Num]:
             if len(chosen) == len(nest.reduced):
-                return self._round(nest, positions, chosen, totals)
+                return carrier.pack(self._round(nest, positions, chosen, carrier.unpack(totals)))
             loop = nest.reduced[len(chosen)]
             members, size = team.size if loop == shared_loop else 1, nest.sizes[loop]
             first, rounds = team.member if members > 1 else 0, ceil_div(size, members)
@@ -136,7 +142,7 @@ class Elements:
 
         start = self.read(nest.op.operands[-1], positions)
         self._loop_depth += 1
-        totals = reduce({}, start, 1)
+        totals = carrier.unpack(reduce({}, carrier.pack(start), 1))
         self._loop_depth -= 1
         return [self._joined(total, nest.combiner) for total in totals] if team.size > 1 else totals
 
