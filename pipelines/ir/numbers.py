@@ -93,9 +93,16 @@ class Num:
             name = ("extf" if widens else "truncf") if kind in _FLOAT_BITS else "fptosi"
         elif kind in _FLOAT_BITS:
             name = "sitofp"
+        elif widens and self._is_split_from_wider_lanes():
+            # IREE rewrites this pair of ops to masks and shifts, and forgets the sign.
+            sign = 1 << (bits_of(self.kind) - 1)
+            return (self.zero_extend(kind) ^ sign) - sign
         else:
             name = ("extui" if self.kind == "i1" else "extsi") if widens else "trunci"
         return emit(f"arith.{name}", [self], kind, self.lanes)
+
+    def _is_split_from_wider_lanes(self) -> bool:
+        return isinstance(self.value, ir.OpResult) and self.value.owner.operation.name == "vector.bitcast"
 
     def zero_extend(self, kind: str) -> "Num":
         return emit("arith.extui", [self], kind, self.lanes)
