@@ -26,6 +26,11 @@ def protecting_inputs() -> Iterator[None]:
         _inputs.pop()
 
 
+def _note_input(path: Path) -> None:
+    for read in _inputs:
+        read.add(os.path.realpath(path))
+
+
 def refuse_if_input(path: Path) -> None:
     if any(os.path.realpath(path) in read for read in _inputs):
         raise InvalidInput(f"{path} is an input of this command, and will not be overwritten")
@@ -33,8 +38,7 @@ def refuse_if_input(path: Path) -> None:
 
 def read_file(path: Path, limit: Limit = FILE_BYTES) -> bytes:
     """The caller names the file in errors, with `blaming`."""
-    for read in _inputs:
-        read.add(os.path.realpath(path))
+    _note_input(path)
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -60,6 +64,7 @@ def inside(folder: Path, name: str) -> Path:
             raise InvalidModel(f"{name!r} is not a file")
     except (OSError, ValueError, RuntimeError) as error:
         raise InvalidModel(f"{name!r} is not a usable file name: {error}") from None
+    _note_input(path)
     return path
 
 

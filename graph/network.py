@@ -18,7 +18,7 @@ class LoadOptions:
     outputs: Sequence[str] = ()
     random_weights: int | None = None
 
-    def hints_by_name(self, required_inputs: Sequence[str]) -> dict[str, Shape]:
+    def hints_by_name(self, required_inputs: Sequence[str]) -> dict[str | int, Shape]:
         """Arrays without a name go, in order, to the inputs left over."""
         names: dict[str | int, str] = {key: key for key in self.shape_hints if isinstance(key, str)}
         names |= dict(enumerate(name for name in required_inputs if name not in self.shape_hints))

@@ -16,7 +16,7 @@ from .graph.text import printable
 _MOST_CELLS = 256
 _MOST_BARS = 41
 _MOST_DECADES = 12
-# From the least error that is not zero to the greatest. No error is gray.
+# From the least error that is not zero to the greatest. What is right is gray.
 _HEAT = np.array([(255, 221, 150), (245, 125, 50), (150, 10, 40)])
 _NO_HEAT = (234, 238, 242)
 
@@ -119,7 +119,8 @@ def _flattened(sizes: np.ndarray) -> tuple[np.ndarray, str]:
 
 
 def heat_map(comparison: Comparison, actual: np.ndarray, wanted: np.ndarray) -> str:
-    sizes = np.abs(_differences(comparison, actual, wanted)[0])
+    signed, is_wrong = _differences(comparison, actual, wanted)
+    sizes = np.where(is_wrong, np.abs(signed), 0)
     largest = sizes[np.isfinite(sizes)].max(initial=0) or 1
     grid, layout = _flattened(np.where(np.isfinite(sizes), sizes / largest, 1))
     extent = grid.shape
@@ -136,8 +137,8 @@ def heat_map(comparison: Comparison, actual: np.ndarray, wanted: np.ndarray) -> 
         _text(left, top + height + 15, 0),
         _text(left + width, top + height + 15, extent[1] - 1, "end"),
         _image(np.linspace(0, 1, 32)[None], 170, 280, 140, 12),
-        _text(164, 290, "difference 0", "end"),
-        _text(316, 290, f"{largest:.3g}" + " or not finite" * (not np.isfinite(sizes).all())),
+        _text(164, 290, "gray is right; off by 0", "end"),
+        _text(316, 290, f"{largest:.5g}" + " or not finite" * (not np.isfinite(sizes).all())),
     ]
     return _figure(460, 300, shapes, f"Where it differs, in shape {list(actual.shape)}: {layout}.")
 
@@ -182,8 +183,8 @@ def histogram(comparison: Comparison, actual: np.ndarray, wanted: np.ndarray) ->
             f"<title>{numbers[at]} near {centres[at]:.3g}</title></rect>"
             for at in np.flatnonzero(numbers)
         ]
-    for at, value in ((0, -reach), (bars // 2, 0), (bars - 1, reach)):
-        shapes.append(_text(left + (at + 0.5) * step, bottom + 15, f"{value:.2g}", "middle"))
+    for share, anchor in enumerate(("start", "middle", "end")):
+        shapes.append(_text(left + share * width / 2, bottom + 15, f"{(share - 1) * reach:.5g}", anchor))
     shapes.append(_text(left + width / 2, 290, f"{comparison.source} minus {comparison.reference}", "middle"))
     caption = (
         f"How many elements differ by how much. Red ones are wrong: {comparison.wrong} of {signed.size}."

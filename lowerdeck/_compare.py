@@ -92,13 +92,12 @@ def is_saturated(array: np.ndarray, dtype: DType, tolerance: float) -> bool:
     if not dtype.is_float:
         # A lone integer is a decision, such as a class.
         pinned = np.isin(values, dtype.range) | (values.size == 1 or dtype is DType.BOOL)
-        margin = 0.0
     else:
         margin = tolerance * np.abs(values[np.isfinite(values)]).max(initial=0)
         pinned = ~np.isfinite(values) | (np.abs(values) <= margin) | (np.abs(np.abs(values) - 1) <= tolerance)
-    for extreme in (np.nanmin, np.nanmax) if not pinned.all() else ():
-        at_extreme = np.isclose(values, extreme(values), rtol=0, atol=margin)
-        pinned |= at_extreme & (np.count_nonzero(at_extreme) > 1)
+    distinct, counts = np.unique(values, return_counts=True)
+    if counts.max(initial=0) > 1:
+        pinned |= values == distinct[counts.argmax()]
     return bool(np.count_nonzero(pinned) >= _SATURATED_SHARE * values.size)
 
 
@@ -125,5 +124,5 @@ def compare(
     detail = ""
     if wrong:
         worst = np.unravel_index(errors.argmax(), errors.shape)
-        detail = f"at {list(map(int, worst))}: {actual[worst]}, not {wanted[worst]}"
+        detail = f"at {list(map(int, worst))}: {actual[worst]!s}, not {wanted[worst]!s}"
     return Comparison(*names, actual.size, wrong, float(errors.max(initial=0)), tolerance, detail)

@@ -25,10 +25,10 @@ h3 { font-size: 1rem; margin: 1.5rem 0 .3rem }
 .scroll { overflow-x: auto } table { border-collapse: collapse; width: 100%; min-width: 640px }
 th, td { text-align: left; vertical-align: top; padding: .3rem .9rem .3rem 0;
   border-bottom: 1px solid var(--line) }
-th, td.pass, td.mismatch, td.undefined { white-space: nowrap } td { min-width: 5em }
+th, .target, .op, .verdict { white-space: nowrap } td { min-width: 5em } .name { min-width: 11em }
 th, figcaption, .note { color: var(--soft); font-size: .875rem; font-weight: normal }
 .pass { color: var(--good) } .mismatch, .error { color: var(--bad) } .undefined { color: var(--odd) }
-td.pass, td.mismatch { font-weight: 600 } pre { white-space: pre-wrap }
+.verdict { font-weight: 600 } pre { white-space: pre-wrap }
 .fault { border-left: 4px solid var(--bad); padding: .1rem 1rem; margin: 1rem 0 }
 figure { margin: 0; min-width: 0 }
 .pair { display: grid; gap: 2rem; grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)) }
@@ -64,9 +64,8 @@ def _summary(report: Report) -> tuple[str, ...]:
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     def cell(column: str, text: str) -> str:
-        return (
-            f'<td class="{escaped(text)}">{escaped(text)}' if column == "verdict" else f"<td>{escaped(text)}"
-        )
+        style = f"verdict {text}" if column == "verdict" else column
+        return f'<td class="{escaped(style)}">{escaped(text)}'
 
     head = "".join(f"<th>{column}" for column in columns)
     body = "".join(f"<tr>{''.join(map(cell, columns, row))}" for row in rows)

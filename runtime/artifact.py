@@ -6,9 +6,9 @@ from pathlib import Path
 
 import iree.runtime as iree
 
-from ..graph import InvalidInput, InvalidModel, Signature, TensorSpec, Unsupported
+from ..graph import InvalidModel, Signature, TensorSpec, Unsupported
 from ..graph.errors import blaming
-from ..graph.files import write_atomically
+from ..graph.files import read_file, write_atomically
 from ..graph.signature import ARTIFACT_FORMAT
 from .devices import vm_instance
 
@@ -65,10 +65,7 @@ class Artifact:
 
 def read_artifact(path: Path) -> Artifact:
     with blaming(path):
-        try:
-            content = path.read_bytes()
-        except OSError as error:
-            raise InvalidInput(f"cannot read it: {error.strerror}") from None
+        content = read_file(path)
         if not is_artifact_file(path):
             raise InvalidModel("not a .vmfb; compile a model first")
         return Artifact(content)

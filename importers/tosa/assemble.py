@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from ...graph import DType, Graph, InvalidModel, Shape, TensorType, Unsupported, Variable
 from ...graph.errors import blaming
+from ...graph.limits import NESTING, SUBGRAPH_USES
 from .document import Block, Document, Operator
 from .layouts import Generation
-from .limits import MAX_NESTING, MAX_SUBGRAPH_USES
 from .operators import SUBGRAPH_KEYS
 from .scope import Assembly, Scope, static_type, stored_value
 from .shape_rules import demand
@@ -21,7 +21,7 @@ STRUCTURAL_OPS = frozenset({"CONST", "CONST_SHAPE", "VARIABLE", *_COPIES, *SUBGR
 def assemble(document: Document, input_shapes: Mapping[str, Shape]) -> Graph:
     """The document may hold only operators and types that lowerdeck has."""
     uses_int64 = any(tensor.dtype is DType.INT64 for _, tensor in document.tensors())
-    allowance = MAX_SUBGRAPH_USES * (sum(1 for _ in document.operators()) + 64)
+    allowance = SUBGRAPH_USES.value * (sum(1 for _ in document.operators()) + 64)
     assembly = Assembly(document, uses_int64 or document.generation >= Generation.V1_1, allowance)
     _declare_variables(assembly)
     scope = Scope(assembly, document.main)
@@ -49,7 +49,7 @@ def _fill(scope: Scope) -> Graph:
     for operator in _running_order(scope):
         scope.assembly.allowance -= 1
         if scope.assembly.allowance < 0:
-            raise Unsupported(f"subgraphs are used more than {MAX_SUBGRAPH_USES} times each")
+            raise Unsupported(f"the graph is over {SUBGRAPH_USES}")
         scope.source = operator.name
         with blaming(operator):
             _add(scope, operator)
@@ -175,7 +175,7 @@ def _captures(assembly: Assembly, operator: Operator, depth: int) -> list[str]:
 
 
 def _free_names(assembly: Assembly, block: Block, depth: int) -> list[str]:
-    demand(depth <= MAX_NESTING, f"a subgraph contains itself, or they nest more than {MAX_NESTING} deep")
+    demand(depth <= NESTING.value, f"a subgraph contains itself, or their nesting is over {NESTING}")
     if block not in assembly.free_names:
         variables = [name for name, tensor in block.tensors.items() if tensor.variable is not None]
         used, own = [*block.outputs], set(block.inputs)

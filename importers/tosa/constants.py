@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ...graph import DType, InvalidModel, Shape
+from ...graph.files import inside
 from .layouts import Generation
 
 
@@ -50,19 +51,6 @@ def from_side_file(folder: Path, name: str, shape: Shape, dtype: DType) -> np.nd
     if stored.size != math.prod(shape) or stored.dtype.kind not in ("f" if dtype.is_float else "biu"):
         raise InvalidModel(f"{name!r} holds {stored.dtype}{list(stored.shape)}, not {dtype}{list(shape)}")
     return typed(np.array(stored).reshape(shape), dtype, repr(name))
-
-
-def inside(folder: Path, name: str) -> Path:
-    """The file that a model names, which may not lie outside the model's folder."""
-    try:
-        path = (folder / name).resolve()
-        if not path.is_relative_to(folder.resolve()):
-            raise InvalidModel(f"the file name {name!r} leads out of the model's folder")
-        if path.exists() and not path.is_file():
-            raise InvalidModel(f"{name!r} is not a file")
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InvalidModel(f"{name!r} is not a usable file name: {error}") from None
-    return path
 
 
 def typed(values: object, dtype: DType, what: str) -> np.ndarray:

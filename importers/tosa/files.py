@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from ...graph import InvalidInput, InvalidModel
+from ...graph.files import read_file
+from ...graph.limits import FILE_BYTES, TEXT_BYTES
 from .binary_reader import candidate_generations, lacks_only_identifier, read_binary
 from .document import Document
 from .flatc_json import decode_text
@@ -64,10 +66,7 @@ def readings(path: Path) -> list[Callable[[], Document]]:
             raise InvalidInput(f"the folder holds {len(graphs)} TOSA graphs; name one file ({names})")
         path = graphs[0]
     format = format_of(path)
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InvalidInput(f"cannot read the file: {error.strerror}") from None
+    content = read_file(path, TEXT_BYTES if format == "json" else FILE_BYTES)
     if format == "binary":
         return [partial(_binary, content, found, path.parent) for found in candidate_generations(content)]
     if format == "json":

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...graph import InvalidModel
-from .limits import MAX_JSON_DEPTH
+from ...graph.limits import NESTING
+from ...graph.text import decode
 
 _GAP = re.compile(r"(?:\s++|//[^\n\r]*+|/\*.*?\*/)*+", re.DOTALL)
 _TOKEN = re.compile(
@@ -23,9 +24,8 @@ _ESCAPED = dict(zip(b"ntrbf\"'\\/", b"\n\t\r\b\f\"'\\/"))
 
 
 def decode_text(content: bytes, errors: str = "strict") -> str:
-    """UTF-8, -16 or -32, with or without a byte-order mark."""
     try:
-        return content.decode(json.detect_encoding(content), errors)
+        return decode(content, errors)
     except UnicodeDecodeError as error:
         raise InvalidModel(f"byte {error.start} is not valid {error.encoding} text") from None
 
@@ -43,6 +43,7 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self.text = text
         self.position = 0
+        self.most_levels = NESTING.value
 
     def next(self) -> str:
         match = _TOKEN.match(self.text, self.position)
@@ -53,8 +54,8 @@ class _Parser:
         return match[1]
 
     def value(self, token: str, depth: int) -> Any:
-        if depth > MAX_JSON_DEPTH:
-            self.fail(f"nested more than {MAX_JSON_DEPTH} deep")
+        if depth > self.most_levels:
+            self.fail(f"nested beyond {NESTING}")
         if token == "{":
             return self.table(depth + 1)
         if token == "[":

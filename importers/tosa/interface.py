@@ -1,6 +1,7 @@
 """The graph's boundary: the shapes of its inputs, and its signature."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ...graph import DType, Graph, InvalidInput, InvalidModel, LoadOptions, Shape, Signature, TensorSpec
 from ...graph.arrays import without_unit_axes
@@ -21,6 +22,7 @@ def input_shapes(main: Block, options: LoadOptions) -> dict[str, Shape]:
     for name in main.inputs:
         if name not in main.tensors:
             raise InvalidModel(f"input {name!r} is not declared")
+    options = replace(options, shape_hints=options.hints_by_name(main.inputs))
     return {name: _input_shape(name, main.tensors[name].shape, options) for name in main.inputs}
 
 

@@ -8,10 +8,10 @@ from typing import Any
 from iree.compiler import ir
 
 from ...graph import DType, InvalidModel, Unsupported
+from ...graph.limits import NESTING
 from . import mlir_values
 from .document import Block, Document, Operator, Tensor
 from .layouts import Generation
-from .limits import MAX_NESTING
 from .operators import SUBGRAPH_KEYS
 from .serialized import location_name
 
@@ -95,8 +95,7 @@ class _Reader:
         )
 
     def _block(self, source: ir.Block, depth: int) -> Block:
-        if depth > MAX_NESTING:
-            raise Unsupported(f"regions nest more than {MAX_NESTING} deep")
+        NESTING.check(depth, "the nesting of regions")
         block = Block((), (), {}, [])
         block.inputs = tuple(self._define(value, "argument", block) for value in source.arguments)
         for view in source.operations:

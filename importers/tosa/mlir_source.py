@@ -2,9 +2,7 @@
 
 import importlib.util
 import re
-import subprocess
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +10,9 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from ...graph import InvalidModel, Unsupported
+from ...graph.processes import workplace
 from .document import Document
 from .flatc_json import decode_text
-from .limits import CONVERTER_SECONDS
 from .mlir_reader import to_document
 
 # Earlier releases of MLIR print an op's attributes as a dictionary, which the generic form still takes.
@@ -25,9 +23,24 @@ _BARE_ENUM = re.compile(r"\b(nan_mode|rounding_mode|mode) = \"?([A-Z_]++)\"?")
 # TensorFlow brings its own LLVM and can abort, so it gets a process of its own.
 _CONVERT = """import sys, tosa_converter_for_tflite as converter
 converter.tflite_flatbuffer_to_tosa_mlir(sys.argv[1], sys.argv[2])"""
+# MLIR's parser can crash on a damaged or deeply nested file, so it is tried in another process first.
+_TRY_PARSING = """import sys
+from iree.compiler import ir
+with ir.Context() as context:
+    context.allow_unregistered_dialects = True
+    module = ir.Module.parse(sys.stdin.buffer.read())
+    module.operation.get_asm(large_elements_limit=8, enable_debug_info=True)"""
 
 
 def read_mlir(content: bytes) -> Document:
+    try:
+        return _read(content)
+    except (UnicodeError, RuntimeError) as error:
+        # The bindings raise either one for a name that is not UTF-8.
+        raise InvalidModel(f"the MLIR is damaged: {error}") from None
+
+
+def _read(content: bytes) -> Document:
     with ir.Context() as context:
         context.allow_unregistered_dialects = True
         module = _parse(content if content.startswith(b"ML\xefR") else decode_text(content))
@@ -42,18 +55,25 @@ def read_mlir(content: bytes) -> Document:
 
 def _parse(source: str | bytes) -> ir.Module:
     try:
-        return ir.Module.parse(source)
+        return _parse_safely(source)
     except ir.MLIRError as error:
         failure = error
-    except UnicodeDecodeError:
-        raise InvalidModel("the MLIR bytecode is damaged") from None
     if isinstance(source, str) and (generic := _in_generic_form(source)) != source:
         try:
-            return ir.Module.parse(generic)
+            return _parse_safely(generic)
         except ir.MLIRError as error:
             # A complaint about an op, as opposed to syntax, shows that the second reading was the right one.
             failure = error if "' op " in str(error) else failure
     raise InvalidModel(f"not valid MLIR: {_first_error(failure)}")
+
+
+def _parse_safely(source: str | bytes) -> ir.Module:
+    content = source if isinstance(source, bytes) else source.encode()
+    with workplace() as place:
+        tried = place.run("MLIR's parser", [sys.executable, "-P", "-c", _TRY_PARSING], content)
+    if tried.returncode not in (0, 1):
+        raise InvalidModel("MLIR's parser crashes on it: it is damaged, or nested too deeply")
+    return ir.Module.parse(source)
 
 
 def _in_generic_form(text: str) -> str:
@@ -72,13 +92,10 @@ def _first_error(error: Exception) -> str:
 def read_tflite(path: Path) -> Document:
     if importlib.util.find_spec("tosa_converter_for_tflite") is None:
         raise Unsupported("reading TFLite needs Arm's converter: pip install 'lowerdeck[tflite]'")
-    with tempfile.TemporaryDirectory(prefix="lowerdeck-") as scratch:
-        bytecode = Path(scratch) / "model.mlirbc"
+    with workplace() as place:
+        bytecode = place.folder / "model.mlirbc"
         command = [sys.executable, "-P", "-c", _CONVERT, str(path.resolve()), str(bytecode)]
-        try:
-            done = subprocess.run(command, capture_output=True, timeout=CONVERTER_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise Unsupported(f"the TFLite converter took more than {CONVERTER_SECONDS} s") from None
+        done = place.run("the TFLite converter", command)
         if done.returncode or not bytecode.exists():
             output = done.stderr.decode(errors="replace")
             missing = sorted(set(re.findall(r"\btfl\.[a-z]\w*", output)))

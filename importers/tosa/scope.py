@@ -9,9 +9,9 @@ import numpy as np
 
 from ...graph import DType, Graph, InvalidModel, Node, Shape, TensorType, Unsupported, Variable
 from ...graph.errors import blaming
+from ...graph.limits import ELEMENTS, RANK
 from . import constants
 from .document import Block, Document, Tensor, admits, describe_shape
-from .limits import MAX_ELEMENTS, MAX_RANK
 from .operators import complete_attributes, result_types
 from .shape_rules import Operand, demand
 
@@ -139,12 +139,10 @@ class Scope:
 
 
 def check_shape(name: str, shape: Shape, dtype: DType) -> None:
-    if len(shape) > MAX_RANK:
-        raise Unsupported(f"tensor {name!r} has rank {len(shape)}; the limit is {MAX_RANK}")
+    RANK.check(len(shape), f"tensor {name!r}, of rank {len(shape)},")
     if min(shape, default=1) < (0 if dtype is DType.SHAPE else 1):
         raise InvalidModel(f"tensor {name!r} has shape {list(shape)}, but every dimension must be 1 or more")
-    if math.prod(shape) > MAX_ELEMENTS:
-        raise Unsupported(f"tensor {name!r} has shape {list(shape)}; the limit is {MAX_ELEMENTS} elements")
+    ELEMENTS.check(math.prod(shape), f"tensor {name!r}, of shape {list(shape)},")
 
 
 def static_type(name: str, tensor: Tensor) -> TensorType:

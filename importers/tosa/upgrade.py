@@ -16,7 +16,6 @@ from ...graph import DType, Unsupported
 from . import constants, upgrade_windows
 from .document import Operator
 from .layouts import Generation
-from .limits import LEVEL_MAX_RANK
 from .operators import CONVOLUTIONS, LAYOUT_OPS, TYPE_RULES
 from .scope import Scope
 from .shape_rules import demand, ranked, reverse
@@ -29,6 +28,8 @@ _SHAPE_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "MUL_SHAPE": arithmetic.mul,
     "DIV_SHAPE": arithmetic.floordiv,
 }
+# Level 8K, to which Arm's tools and conformance suite hold JSON and binary files.
+_LEVEL_MAX_RANK = 6
 _SHAPE_OPS = {"DIM", "CONCAT_SHAPE", *_SHAPE_ARITHMETIC}
 RETIRED_OPS = frozenset({"DIV", "RELUN", "FULLY_CONNECTED", *_SHAPE_OPS})
 # Operators whose result does not depend on whether the bits are signed, or that say so themselves.
@@ -41,7 +42,8 @@ def add_upgraded(scope: Scope, operator: Operator) -> None:
     if not scope.assembly.document.is_mlir:
         rank = max(scope.types[name].rank for name in operator.inputs)
         demand(
-            rank <= LEVEL_MAX_RANK, f"an operand has rank {rank}, and TOSA's level 8K allows {LEVEL_MAX_RANK}"
+            rank <= _LEVEL_MAX_RANK,
+            f"an operand has rank {rank}, and TOSA's level 8K allows {_LEVEL_MAX_RANK}",
         )
     attributes = {_RENAMED_ATTRIBUTES.get(key, key): value for key, value in operator.attributes.items()}
     node = Pending(scope, operator.op, list(operator.inputs), operator.outputs, attributes)

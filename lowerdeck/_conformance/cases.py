@@ -13,7 +13,7 @@ import numpy as np
 from .._tensor_files import read_arrays
 from ..graph import InvalidInput, TensorSpec
 from ..graph.arrays import fit_array
-from ..importers.tosa.constants import inside
+from ..graph.files import inside
 from ..importers.tosa.operators import TYPE_RULES
 
 _OTHER_OPS = ("COND_IF", "WHILE_LOOP", "CONST", "FULLY_CONNECTED")

@@ -4,21 +4,28 @@ Integers are exact. Each float operator works in float64, and is rounded once to
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ...graph import Graph, Node, UndefinedResult
 from ...graph.errors import blaming
+from ...graph.limits import LOOP_ITERATIONS
 from . import elementwise, movement, quantised, reductions, windows
 from .numbers import Types, narrowed, widened
 
 __all__ = ["evaluate"]
 
-MAX_LOOP_ITERATIONS = 1_000_000
-
 # Each takes widened operands, then `types` and the attributes by keyword.
 ARITHMETIC = elementwise.OPERATORS | quantised.OPERATORS | reductions.OPERATORS | windows.OPERATORS
 State = dict[str, np.ndarray]
+
+
+@dataclass
+class _Call:
+    variables: State
+    # For all loops together, since nested ones would multiply their limits.
+    iterations_left: int
 
 
 def evaluate(
@@ -31,7 +38,7 @@ def evaluate(
     } | (state or {})
     arguments = [_signless(np.asarray(inputs[name]), graph, name) for name in graph.inputs]
     with np.errstate(all="ignore"):
-        results = _run(graph, arguments, variables)
+        results = _run(graph, arguments, _Call(variables, LOOP_ITERATIONS.value))
     if state is not None:
         state.update(variables)
     # Copies, since a result may be a view of an input, a constant or a variable.
@@ -42,7 +49,7 @@ def _signless(array: np.ndarray, graph: Graph, name: str) -> np.ndarray:
     return array.astype(graph.types[name].dtype.numpy, copy=False).reshape(graph.types[name].shape)
 
 
-def _run(graph: Graph, arguments: Sequence[np.ndarray], state: State) -> list[np.ndarray]:
+def _run(graph: Graph, arguments: Sequence[np.ndarray], call: _Call) -> list[np.ndarray]:
     values = {**graph.constants, **dict(zip(graph.inputs, arguments))}
     last_reader = {name: node for node in graph.nodes for name in node.inputs}
     for name in graph.outputs:
@@ -50,7 +57,7 @@ def _run(graph: Graph, arguments: Sequence[np.ndarray], state: State) -> list[np
     for node in graph.nodes:
         with blaming(node):
             values.update(
-                zip(node.outputs, _apply(node, graph, [values[name] for name in node.inputs], state))
+                zip(node.outputs, _apply(node, graph, [values[name] for name in node.inputs], call))
             )
         for name in node.inputs:
             if last_reader.get(name) is node:
@@ -58,18 +65,18 @@ def _run(graph: Graph, arguments: Sequence[np.ndarray], state: State) -> list[np
     return [values[name] for name in graph.outputs]
 
 
-def _apply(node: Node, graph: Graph, operands: list[np.ndarray], state: State) -> list[np.ndarray]:
+def _apply(node: Node, graph: Graph, operands: list[np.ndarray], call: _Call) -> list[np.ndarray]:
     attributes = node.attributes
     if node.op in movement.OPERATORS:
         return [movement.OPERATORS[node.op](*operands, **attributes)]
     if node.op == "COND_IF":
-        return _run(attributes["then_graph" if operands[0].item() else "else_graph"], operands[1:], state)
+        return _run(attributes["then_graph" if operands[0].item() else "else_graph"], operands[1:], call)
     if node.op == "WHILE_LOOP":
-        return _loop(attributes["cond_graph"], attributes["body_graph"], operands, state)
+        return _loop(attributes["cond_graph"], attributes["body_graph"], operands, call)
     if node.op == "VARIABLE_READ":
-        return [state[attributes["name"]]]
+        return [call.variables[attributes["name"]]]
     if node.op == "VARIABLE_WRITE":
-        state[attributes["name"]] = operands[0].copy()
+        call.variables[attributes["name"]] = operands[0].copy()
         return []
     out = graph.types[node.outputs[0]]
     source = graph.types[node.inputs[0]].dtype
@@ -77,9 +84,10 @@ def _apply(node: Node, graph: Graph, operands: list[np.ndarray], state: State) -
     return [narrowed(result, out) for result in (results if isinstance(results, tuple) else [results])]
 
 
-def _loop(condition: Graph, body: Graph, values: list[np.ndarray], state: State) -> list[np.ndarray]:
-    for _ in range(MAX_LOOP_ITERATIONS + 1):
-        if not _run(condition, values, state)[0].item():
-            return values
-        values = _run(body, values, state)
-    raise UndefinedResult(f"the loop has not ended after {MAX_LOOP_ITERATIONS} iterations")
+def _loop(condition: Graph, body: Graph, values: list[np.ndarray], call: _Call) -> list[np.ndarray]:
+    while _run(condition, values, call)[0].item():
+        call.iterations_left -= 1
+        if call.iterations_left < 0:
+            raise UndefinedResult(f"the loop has not ended within {LOOP_ITERATIONS}")
+        values = _run(body, values, call)
+    return values

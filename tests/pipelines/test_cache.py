@@ -1,0 +1,106 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import lowerdeck
+from lowerdeck._compile import compile_with
+from lowerdeck.pipelines import cache, compile
+from support.environment import EXAMPLES
+from support.tools import command
+
+A, B, C = (letter * 64 for letter in "abc")
+
+
+@pytest.fixture(autouse=True)
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("LOWERDECK_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_damaged_entry_is_compiled_again_and_mended(folder, monkeypatch):
+    runs, run_iree = [], compile.run_iree
+    monkeypatch.setattr(compile, "run_iree", lambda *given: runs.append(1) or run_iree(*given))
+    model = lowerdeck.load(EXAMPLES / "quantised_conv.json")
+    good = lowerdeck.compile(model)._content
+    (entry,) = folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1] + b"!")
+    assert lowerdeck.compile(model)._content == lowerdeck.compile(model)._content == good
+    assert len(runs) == 2
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+def test_dumps_and_flags_pass_the_cache_by(tmp_path):
+    model = lowerdeck.load(EXAMPLES / "quantised_conv.json")
+    lowerdeck.compile(model)
+    compile_with(model, "cpu", dump_ir=tmp_path / "ir")
+    first, *_, last = sorted((tmp_path / "ir").glob("*.mlir"))
+    assert ("tosa.conv2d" in first.read_text(), "= tosa.conv2d" in last.read_text()) == (True, False)
+    assert list((tmp_path / "ir/iree").glob("*.vm.mlir"))
+    with pytest.raises(lowerdeck.Error, match="--no-such-flag"):
+        compile_with(model, "cpu", iree_flags=("--no-such-flag",))
+
+
+def test_an_entry_under_another_name_is_not_taken(folder):
+    cache.store(A, b"one")
+    (folder / f"{A}.entry").rename(folder / f"{B}.entry")
+    assert cache.fetch(B) is None
+
+
+def test_the_least_recently_used_entry_makes_room(folder, monkeypatch):
+    monkeypatch.setenv("LOWERDECK_MAX_CACHE_BYTES", "2500")
+    for age, key in enumerate((A, B)):
+        cache.store(key, bytes(1000))
+        os.utime(folder / f"{key}.entry", (age, age))
+    (abandoned := folder / f".{'0' * 16}.partial").touch()
+    os.utime(abandoned, (0, 0))
+    cache.fetch(A)
+    cache.store(C, bytes(1000))
+    cache.store(B, bytes(3000))
+    assert sorted(path.stem for path in folder.iterdir()) == [A, C]
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(folder):
+    folder.write_text("a file")
+    cache.store(A, b"one")
+    assert cache.fetch(A) is None
+
+
+def test_clearing_removes_entries_and_nothing_else(folder, capsys, monkeypatch):
+    cache.store(A, b"one")
+    (folder / "diary.entry").touch()
+    assert json.loads(command(capsys, monkeypatch, "cache", "--json").out)["entries"] == 1
+    assert "0 entries" in command(capsys, monkeypatch, "cache", "--clear").out
+    assert [path.name for path in folder.iterdir()] == ["diary.entry"]
+
+
+RIVAL = """
+import sys
+from lowerdeck.pipelines import cache
+print(flush=True)
+sys.stdin.read()
+found = 0
+for turn in range(200):
+    key = str(turn % 5) * 64
+    cache.store(key, key.encode() * 500)
+    fetched = cache.fetch(key)
+    assert fetched in (None, key.encode() * 500)
+    found += fetched is not None
+    if turn % 50 == 0:
+        cache.clear()
+assert found
+"""
+
+
+def test_two_processes_share_a_cache(folder, monkeypatch):
+    monkeypatch.setenv("LOWERDECK_MAX_CACHE_BYTES", "100K")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    rivals = [subprocess.Popen([sys.executable, "-c", RIVAL], **pipes) for _ in range(2)]
+    for rival in rivals:
+        rival.stdout.readline()
+    for rival in rivals:
+        rival.stdin.close()
+    assert [rival.wait() for rival in rivals] == [0, 0]
+    assert all(cache.fetch(path.stem) for path in folder.iterdir())
