@@ -1,5 +1,6 @@
 """Computing a group's pointwise ops in registers, for one row and one block of channels at a time."""
 
+import operator
 from collections.abc import Hashable
 
 import numpy as np
@@ -11,12 +12,15 @@ from ..arithmetic.registers import widen, wrap
 from ..ir.constants import constant_value, uniform_value
 from ..ir.numbers import Index, Num
 from ..ir.ops import Op, type_of, users
-from . import vectors
+from . import lookup, vectors
 from .access import Access
 from .blocks import Blocks
 from .builder import Buffer, Kernel
 from .fusion import VIEWS, Group
 from .rescale import Bounds, ConstantRescale, plan_rescale
+
+# Ops whose extreme results come from extreme operands.
+_MONOTONIC = {"tosa.add": operator.add, "tosa.mul": operator.mul, "tosa.sub": operator.sub}
 
 
 class Tail:
@@ -40,11 +44,11 @@ class Tail:
         if not op.output.dtype.is_integer or not op.input.dtype.is_integer:
             return
         low, high = self.bounds(op.operands[0])
-        if op.name == "tosa.reshape":
+        if op.name == "tosa.reshape" or (op.name == "tosa.cast" and not op.get("input_unsigned")):
             self._bounds[op.result] = low, high
-        elif op.name == "tosa.add":
-            other = self.bounds(op.operands[1])
-            self._bounds[op.result] = low + other[0], high + other[1]
+        elif op.name in _MONOTONIC and (op.name != "tosa.mul" or op.scalar(2) == 0):
+            corners = [_MONOTONIC[op.name](a, b) for a in (low, high) for b in self.bounds(op.operands[1])]
+            self._bounds[op.result] = min(corners), max(corners)
         elif op.name == "tosa.rescale":
             on_grid = op.output.size == self.group.size and op.output.shape[-1:] == (self.group.channels,)
             plan = (
@@ -76,6 +80,19 @@ class Tail:
             self._tables[key] = self.kernel.constant(packed, kind), is_uniform
         buffer, is_uniform = self._tables[key]
         return buffer.load(0 if is_uniform else block * lanes, lanes)
+
+    def look_up(self, op: Op, x: Num) -> Num:
+        table = op.constant(1)
+        if (
+            table is None
+            or op.input.dtype is not DType.INT8
+            or not self.kernel.isa.is_x86
+            or (x.lanes or 0) < 8
+        ):
+            return RULES[op.name](op, x, lambda at: lookup.gather(self.kernel.input(op.operands[1]), at))
+        if op.result not in self._tables:
+            self._tables[op.result] = self.kernel.constant(lookup.as_shuffle_rows(table), "i8"), True
+        return lookup.shuffle_lookup(self._tables[op.result][0], x)
 
     def finish(self, row: Index, block: Index, head: Num) -> None:
         """Take the head's values through the rest of the group, and store the results."""
@@ -161,12 +178,5 @@ class Site:
             if op["min_val"] <= low and high <= op["max_val"]:
                 return x
         if op.name == "tosa.table":
-            return RULES[op.name](op, x, lambda at: _gather(self._tail.kernel.input(op.operands[1]), at))
+            return self._tail.look_up(op, x)
         return RULES[op.name](op, x, *(self.operand(op, position) for position in range(1, len(op.operands))))
-
-
-def _gather(table: Buffer, positions: Num) -> Num:
-    if positions.lanes is None:
-        return table.read(positions.to("index"))
-    picked = [table.load(vectors.lane(positions, lane).to("index")) for lane in range(positions.lanes)]
-    return vectors.from_scalars(picked).to("i32")
