@@ -96,6 +96,9 @@ class RandomGraph(GraphBuilder):
         if self.chance(0.5):
             low = self.pick([int(self.constants[zero_point][0]), -128, -20])
             value = self.op("CLAMP", value, min_val=low, max_val=max(low, self.pick([127, 90])))
+        if dtype == "i8" and self.chance(0.2):
+            gate = self.op("TABLE", value, self.random.permutation(256).astype(np.int8))
+            value = self.rescale(self.op("MUL", value, gate, np.int8([0])), 15, "i8")
         if dtype == "i8" and self.chance(0.3):
             terms = [self.rescale(term, 9, "i32") for term in (value, self.tensor(kind.shape, "i8"))]
             value = self.rescale(self.op("ADD", *terms), 30, "i8")
