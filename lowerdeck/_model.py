@@ -118,7 +118,8 @@ def _reading(path: Path) -> Iterator[ModuleType]:
 
 
 def _importer_for(path: Path) -> ModuleType:
-    path.stat()
+    if not path.stat().st_size and path.is_file():
+        raise InvalidModel("the file is empty")
     if is_artifact_file(path):
         raise InvalidInput("this is a compiled .vmfb, and the model that it was compiled from is needed here")
     for dialect in _DIALECTS:
