@@ -117,28 +117,27 @@ def check_with(
     options: CheckOptions,
 ) -> Report:
     _refuse_misuse(model, target, inputs, expected)
-    if target != ORACLE:
-        target = resolve_target(target)
-        device_for(target)
+    # Of several targets in one artifact, one runs.
+    ran_on = ORACLE if target == ORACLE else device_for(resolve_target(target)).target
     known = {name: np.asarray(array) for name, array in (expected or {}).items()}
     own = [spec.name for spec in model.outputs]
     if not set(known) <= set(own):
         model = model._with_outputs(list(dict.fromkeys([*own, *known])))
     whole = Part(model, random_inputs(model.inputs, options.seed) if inputs is None else inputs)
-    report = Report(str(model._path), target, notes=model._network.signature.notes)
+    report = Report(str(model._path), ran_on, notes=model._network.signature.notes)
     try:
         results = {ORACLE: model.evaluate(whole.inputs)}
     except UndefinedResult as error:
         return replace(report, undefined=str(error))
     if target == ORACLE:
         return _compared(report, model, results, known)
-    with reproducing_failures(options.reproducer, model, whole.inputs, target, options.settings):
-        results[target] = Session(compile_with(model, target, **options.settings)).run(whole.inputs)
+    with reproducing_failures(options.reproducer, model, whole.inputs, ran_on, options.settings):
+        results[ran_on] = Session(compile_with(model, target, **options.settings)).run(whole.inputs)
     report = _compared(report, model, results, known)
     wrong = next((c for c in report.comparisons if c.reference == ORACLE and not c.ok), None)
     if not wrong and not report.ok:
         report = replace(report, notes=(*report.notes, _ONLY_EXPECTED_DIFFERS))
-    return _looked_into(report, Trial(whole, results[ORACLE], results[target], wrong), options)
+    return _looked_into(report, Trial(whole, results[ORACLE], results[ran_on], wrong), options)
 
 
 def _refuse_misuse(model: Model, target: str, inputs: object, expected: Mapping[str, Any] | None) -> None:

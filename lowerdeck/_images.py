@@ -11,6 +11,9 @@ from PIL import Image, ImageOps
 
 from .graph import DType, InvalidInput, TensorSpec
 from .graph.arrays import without_unit_axes
+from .graph.errors import blaming
+from .graph.files import read_file
+from .graph.limits import TEXT_BYTES
 
 _MAGIC = (b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -145,10 +148,9 @@ def _numbers(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
 def read_labels(path: Path) -> tuple[str, ...]:
     """One label a line."""
     try:
-        data = path.read_bytes()
+        with blaming(path):
+            data = read_file(path, TEXT_BYTES)
         text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except OSError as error:
-        raise InvalidInput(f"{path}: cannot read it: {error.strerror}") from None
     except UnicodeError:
         raise InvalidInput(f"{path}: labels must be UTF-8 or UTF-16 text, one a line") from None
     return tuple(line.strip() for line in text.rstrip().splitlines())

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._compile import compile_flags, lowered_text
+from ._compile import compile_flags, compile_with, lowered_text
 from ._localise import Fault, Part, Search, Trial
 from ._model import Model
 from ._random_inputs import random_inputs
@@ -48,6 +48,7 @@ def reproducing_failures(
     except BackendError as error:
         if folder:
             whole = Part(model, random_inputs(model.inputs) if inputs is None else inputs)
+            target = _failing_target(model, target.split(","), settings)
             fault = Search(whole, target, settings, runs).failing_part(error)
             write_reproducer(folder, fault, target, settings)
             more = [*fault.lines(), f"wrote a reproducer: sh {folder / 'run.sh'}"]
@@ -55,6 +56,15 @@ def reproducing_failures(
             more = ["--reproducer DIR finds the op at fault, and writes the files for a bug report"]
         error.args = ("\n".join([str(error), *more]),)
         raise
+
+
+def _failing_target(model: Model, targets: list[str], settings: Mapping[str, Any]) -> str:
+    for target in targets[:-1]:
+        try:
+            compile_with(model, target, **settings)
+        except BackendError:
+            return target
+    return targets[-1]
 
 
 def write_reproducer(folder: Path, fault: Fault, target: str, settings: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +17,7 @@ from .._tensor_files import parse_arrays
 from ..graph import InvalidInput, TensorSpec, Unsupported
 from ..graph.arrays import reinterpret_raw_bits
 from ..graph.errors import blaming
-from ..graph.files import read_file
+from ..graph.files import inside, read_file
 
 BUNDLE_FORMAT = 1
 MANIFEST, REPORT = "bundle.json", "report.json"
@@ -49,7 +49,7 @@ class Bundle:
 
     def read(self, name: str) -> bytes:
         with blaming(self.folder / name):
-            content = read_file(self.folder / name)
+            content = read_file(inside(self.folder, name))
             if hashlib.sha256(content).hexdigest() != self.checksums[name]:
                 raise InvalidInput("it has changed since the bundle was made")
         return content
@@ -82,12 +82,12 @@ def manifest_file(cases: Sequence[Case], files: Mapping[str, bytes]) -> bytes:
     return json.dumps(manifest, indent=1).encode()
 
 
-def read_bundle(folder: Path) -> Bundle:
+def read_bundle(folder: Path, read: Callable[[Path], bytes] = read_file) -> Bundle:
     if not (folder / MANIFEST).is_file():
         raise InvalidInput(f"{folder} is not a bundle: it has no {MANIFEST}")
     with blaming(folder / MANIFEST):
         try:
-            manifest = json.loads(read_file(folder / MANIFEST))
+            manifest = json.loads(read(folder / MANIFEST))
             if type(manifest["format"]) is not int or manifest["format"] < 1:
                 raise ValueError("its format is not a version")
             if manifest["format"] > BUNDLE_FORMAT:
@@ -99,7 +99,7 @@ def read_bundle(folder: Path) -> Bundle:
             if not cases:
                 raise ValueError("it lists no case")
             return Bundle(folder, str(manifest["iree"]), cases, checksums)
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise InvalidInput(f"it is damaged ({type(error).__name__}: {error})") from None
 
 
