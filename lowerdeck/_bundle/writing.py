@@ -22,7 +22,8 @@ class BundleWriter:
         is_occupied = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
         if is_occupied and not (folder / MANIFEST).is_file():
             raise InvalidInput(f"{folder} exists and is not a bundle; name a new or an empty folder")
-        self._earlier = [*read_bundle(folder).checksums, REPORT] if is_occupied else []
+        # Read plainly: a command never overwrites what it has read as an input.
+        self._earlier = [*read_bundle(folder, Path.read_bytes).checksums, REPORT] if is_occupied else []
         self._folder, self._settings = folder, settings
         self.targets = list(dict.fromkeys(resolve_target(",".join(targets)).split(",")))
         self.cases: list[Case] = []

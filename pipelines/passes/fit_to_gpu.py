@@ -26,7 +26,9 @@ def emulate_f16(module: ir.Module) -> None:
 def refuse_missing_types(module: ir.Module, target: Target) -> None:
     assert target.gpu
     lacking = {bits // 8 for bits in (8, 16) if f"int{bits}" not in target.gpu.features}
-    for op in operations(module.operation) if lacking else ():
+    # What only renames a buffer, or hands it on, asks nothing of the device.
+    working = ("linalg.", "tensor.insert_slice", "tensor.extract_slice", "iree_linalg_ext.")
+    for op in [op for op in operations(module.operation) if lacking and op.name.startswith(working)]:
         for value in (*op.operands, *op.results):
             if (
                 isinstance(value.type, ir.RankedTensorType)

@@ -1,0 +1,43 @@
+"""The samples as models with inputs, for the GPU scripts. Conformance tests are merged, to share compiles."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+import lowerdeck
+from lowerdeck._compare import float_tolerance
+from lowerdeck._conformance.batch import Prepared, Settings, prepare
+from lowerdeck._conformance.cases import Case, find_cases
+from lowerdeck._conformance.merging import merge, merged_name
+from lowerdeck._random_inputs import random_inputs
+
+Sample = tuple[str, lowerdeck.Model, dict[str, np.ndarray]]
+_MODELS = ("tosa/*/test.json", "espresso/*/model.mlmodelc", "models/*/model.tosa")
+_BATCH_TESTS = 32
+
+
+def networks(samples: Path) -> Iterator[Sample]:
+    for path in [path for pattern in _MODELS for path in sorted(samples.glob(pattern))]:
+        file = path.with_name("inputs.npz")
+        inputs = dict(np.load(file)) if file.exists() else {}
+        model = lowerdeck.load(path, {name: array.shape for name, array in inputs.items()})
+        yield path.parent.name, model, inputs or random_inputs(model.inputs)
+
+
+def conformance(
+    samples: Path, admits: Callable[[Case], bool] = lambda _: True, constants_as_inputs: bool = True
+) -> Iterator[Sample]:
+    """A batch holds tests of one tolerance, so that none is judged by a coarser neighbour's."""
+    by_tolerance: dict[float, list[Prepared]] = defaultdict(list)
+    for case in find_cases(samples / "conformance"):
+        if not case.is_negative and admits(case):
+            test = prepare(case, Settings(constants_as_inputs=constants_as_inputs))
+            by_tolerance[float_tolerance(test.model._network.graph)].append(test)
+    for tests in by_tolerance.values():
+        for start in range(0, len(tests), _BATCH_TESTS):
+            batch = tests[start : start + _BATCH_TESTS]
+            model = lowerdeck.Model(merge([test.model._network for test in batch]), batch[0].model._path)
+            inputs = {merged_name(at, k): v for at, test in enumerate(batch) for k, v in test.inputs.items()}
+            yield f"{len(batch)} conformance tests from {batch[0].case.folder.name[:24]}", model, inputs

@@ -1,0 +1,82 @@
+#!/usr/bin/env python3
+"""Compile every sample for GPUs that are not here, and have `ptxas` or `spirv-val` judge the code."""
+
+import argparse
+import io
+import itertools
+import re
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import lowerdeck
+from lowerdeck.graph import Unsupported
+
+_TARGETS = ("cuda:sm_80", "cuda:sm_90", "vulkan:ampere", "vulkan:rdna3", "vulkan:valhall")
+_SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
+
+
+def _executables(artifact: lowerdeck.Artifact, format_: str) -> list[bytes]:
+    with zipfile.ZipFile(io.BytesIO(artifact._content)) as archive:
+        return [archive.read(name) for name in archive.namelist() if name.endswith(f"{format_}_fb.fb")]
+
+
+def ptx_of(artifact: lowerdeck.Artifact) -> list[bytes]:
+    return [
+        text for file in _executables(artifact, "nvptx") for text in re.findall(rb"\.version \d[^\0]*", file)
+    ]
+
+
+def spirv_of(artifact: lowerdeck.Artifact) -> list[bytes]:
+    """Each is a flatbuffer vector: a count of words, and then the words."""
+    return [
+        file[start : start + 4 * int.from_bytes(file[start - 4 : start], "little")]
+        for file in _executables(artifact, "spirv")
+        for start in (match.start() for match in re.finditer(_SPIRV_MAGIC, file))
+    ]
+
+
+def complaints(artifact: lowerdeck.Artifact) -> list[str]:
+    kind, _, chip = artifact.target.partition(":")
+    programs = ptx_of(artifact) if kind == "cuda" else spirv_of(artifact)
+    found = (
+        ["the artifact has dispatches, but no code"] if artifact._build["dispatches"] and not programs else []
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        ptxas = ["ptxas", f"-arch={chip}", "-o", f"{folder}/out", f"{folder}/code"]
+        spirv_val = ["spirv-val", "--target-env", "vulkan1.3", f"{folder}/code"]
+        for program in programs:
+            Path(folder, "code").write_bytes(program)
+            judged = subprocess.run(ptxas if kind == "cuda" else spirv_val, capture_output=True, text=True)
+            if judged.returncode:
+                found.append((judged.stderr + judged.stdout)[:400])
+    return found
+
+
+def main() -> int:
+    from gpu_samples import conformance, networks
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("samples", type=Path, metavar="SAMPLES")
+    parser.add_argument("--target", action="append", help=f"by default {', '.join(_TARGETS)}")
+    options = parser.parse_args()
+    failures = 0
+    for name, model, _ in itertools.chain(conformance(options.samples), networks(options.samples)):
+        for target in options.target or _TARGETS:
+            try:
+                artifact = lowerdeck.compile(model, target)
+                found, verdict = complaints(artifact), f"valid, {artifact._build['dispatches']} dispatches"
+            except Unsupported as error:
+                found, verdict = [], f"refused: {error}"
+            except lowerdeck.Error as error:
+                found = [str(error)]
+            failures += bool(found)
+            print(f"{name} on {target}: {f'FAILED: {found[0]}' if found else verdict}", flush=True)
+    print(f"{failures} failed")
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,139 @@
+"""Why lowerdeck writes its own shaders. When IREE mends a fault, its expected failure starts to pass."""
+
+import subprocess
+
+import ml_dtypes
+import numpy as np
+import pytest
+from iree.compiler import CompilerToolError, compile_str
+
+import lowerdeck
+from lowerdeck._compile import compile_with
+from lowerdeck.graph import BackendError
+from lowerdeck.pipelines.compile import CompileOptions, compile_module, to_bytecode
+from lowerdeck.pipelines.shaders.halves import Carrier
+from lowerdeck.pipelines.targets import Target
+from lowerdeck.runtime.devices import resolve_target
+from support.devices import need_tool, need_vulkan
+from support.gpu_graphs import product, values
+from support.tools import assert_same
+from support.tosa_graphs import GraphBuilder
+
+pytestmark = pytest.mark.slow
+DOUBLING = """
+func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = arith.addf %x, %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}"""
+
+
+def fault(raises):
+    return pytest.mark.xfail(raises=raises, reason="a fault of IREE's GPU back ends")
+
+
+def flags(kind, chip):
+    return [f"--iree-hal-target-device={kind}", f"--iree-{kind}-target={chip}"]
+
+
+def with_irees_shaders(graph, kind, chip):
+    """After lowerdeck's portable passes."""
+    options = CompileOptions(Target(kind, chip, tuple(flags(kind, chip))), use_cache=False)
+    return lowerdeck.Artifact(compile_module(graph.model()._emit(), options))
+
+
+def graph_of(*builders):
+    graph = GraphBuilder()
+    graph.output(*(build(graph) for build in builders))
+    return graph
+
+
+def i16_product(g):
+    return product(g, np.int16, 64, 64, 64, "i48")
+
+
+def outer_reduction_and_its_broadcast(g):
+    x = g.input(values((2, 5, 4, 4), np.float32))
+    return g.op("SUB", x, g.op("REDUCE_MAX", x, axis=1))
+
+
+def product_with_one_zero_point(g):
+    left, right = g.input(values((1, 128, 64), np.int8)), values((1, 64, 64), np.int8)
+    return g.op("MATMUL", left, right, np.int8([3]), np.int8([0]))
+
+
+def fourier_transform(g):
+    return g.op("RFFT2D", g.input(values((1, 4, 8), np.float32)))[0]
+
+
+def fp8_to_f16(g):
+    return g.op("CAST", g.input(np.arange(-4, 4).astype(ml_dtypes.float8_e4m3fn)), dtype="f16")
+
+
+def i8_to_bf16(g):
+    return g.op("CAST", g.op("CAST", g.input(values((50,), np.int8)), dtype="bf16"), dtype="f32")
+
+
+def test_lowerdeck_has_none_of_them():
+    need_vulkan()
+    graph = graph_of(
+        i16_product,
+        outer_reduction_and_its_broadcast,
+        product_with_one_zero_point,
+        fourier_transform,
+        fp8_to_f16,
+        i8_to_bf16,
+    )
+    assert lowerdeck.check(graph.model(), "vulkan", inputs=graph.arrays).ok
+    assert lowerdeck.compile(graph.model(), "cuda:sm_90")._build["dispatches"] >= 6
+
+
+@fault(AssertionError)
+@pytest.mark.parametrize("build", [i16_product, outer_reduction_and_its_broadcast])
+def test_irees_shaders_are_right(build):
+    need_vulkan()
+    if resolve_target("vulkan") != "vulkan:llvmpipe":
+        pytest.skip("this fault is known on lavapipe")
+    graph = graph_of(build)
+    results = lowerdeck.Session(with_irees_shaders(graph, "vulkan", "llvmpipe")).run(graph.arrays)
+    assert_same(results, graph.model().evaluate(graph.arrays))
+
+
+@fault(BackendError)
+def test_cuda_multiplies_integers_of_two_widths():
+    with_irees_shaders(graph_of(product_with_one_zero_point), "cuda", "sm_80")
+
+
+@fault(CompilerToolError)
+@pytest.mark.parametrize(
+    ("build", "kind", "chip"),
+    [
+        (fourier_transform, "cuda", "sm_80"),
+        (fp8_to_f16, "cuda", "sm_80"),
+        (fourier_transform, "vulkan", "llvmpipe"),
+    ],
+)
+def test_the_tosa_pipeline_compiles(build, kind, chip):
+    compile_str(to_bytecode(graph_of(build).model()._emit()), input_type="tosa", extra_args=flags(kind, chip))
+
+
+@fault(CompilerToolError)
+def test_iree_knows_sm_90():
+    compile_str(DOUBLING, extra_args=flags("cuda", "sm_90"))
+
+
+@fault(subprocess.CalledProcessError)
+def test_spirv_is_labelled_with_its_version(tmp_path):
+    spirv_val = need_tool("spirv-val")
+    compile_str(
+        DOUBLING,
+        extra_args=[*flags("vulkan", "ampere"), f"--iree-hal-dump-executable-binaries-to={tmp_path}"],
+    )
+    subprocess.run([spirv_val, "--target-env", "vulkan1.3", *tmp_path.glob("*.spv")], check=True)
+
+
+@fault(BackendError)
+def test_emulated_int64_passes_through_a_loop(monkeypatch):
+    monkeypatch.setattr("lowerdeck.pipelines.shaders.elements.Carrier", lambda _: Carrier(False))
+    compile_with(
+        graph_of(lambda g: product(g, np.int16, 2, 9, 2, "i48")).model(), "vulkan:valhall", use_cache=False
+    )

@@ -1,0 +1,96 @@
+"""Code for GPUs that are not here: it compiles, and the vendors' own tools accept it."""
+
+import io
+import zipfile
+
+import numpy as np
+import pytest
+
+import lowerdeck
+from lowerdeck.graph import InvalidInput, Unsupported
+from lowerdeck.graph.gpus import PTX_VERSIONS, ptx_level
+from support import gpu_graphs
+from support.devices import need_tool
+from support.environment import EXAMPLES
+from support.gpu_graphs import PADDED, product, script, values
+from support.tosa_graphs import GraphBuilder
+
+shaders = script("validate_shaders")
+slow = pytest.mark.slow
+
+
+def assert_valid(model, target):
+    need_tool("ptxas" if target.startswith("cuda") else "spirv-val")
+    artifact = lowerdeck.compile(model, target)
+    assert shaders.complaints(artifact) == []
+    assert zipfile.ZipFile(io.BytesIO(artifact._content)).testzip() is None
+    return artifact
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["cuda:sm_90", "vulkan:valhall"]
+    + [
+        pytest.param(f"vulkan:{chip}", marks=slow)
+        for chip in ("generic", "pascal", "ampere", "rdna3", "adreno")
+    ]
+    + [pytest.param(f"cuda:sm_{level}", marks=slow) for level in (75, 80, 100, 120, 121)],
+)
+def test_valid_code(target):
+    assert_valid(gpu_graphs.integers().model(), target)
+    assert_valid(lowerdeck.load(EXAMPLES / "tagger.mlmodelc"), target)
+
+
+@pytest.mark.parametrize(
+    ("chip", "level"),
+    [("sm_80", 80), ("sm_90", 89), ("sm_90a", 89), ("hopper", 89), ("sm_103", 89), ("sm_130", 121)],
+)
+def test_a_chip_that_iree_does_not_know_gets_the_nearest_older_ptx(chip, level):
+    assert ptx_level(chip) == level
+    assert level in PTX_VERSIONS
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "cuda:sm_35",
+        "cuda:sm_",
+        "cuda:sm_9000",
+        "cuda:",
+        "vulkan:voodoo",
+        "vulkan:ampere-no-fun",
+        "cpu:z80",
+        "metal",
+    ],
+)
+def test_an_unknown_name_never_reaches_iree(target):
+    with pytest.raises((Unsupported, InvalidInput), match="unknown target"):
+        lowerdeck.compile(lowerdeck.load(EXAMPLES / "quantised_conv.json"), target)
+
+
+def f16_product(g):
+    return product(g, np.float16, 128, 64, 128, "f32")
+
+
+def f16_convolution(g):
+    x, zero = g.input(values((1, 16, 16, 32), np.float16)), np.float16([0])
+    weights, bias = values((32, 3, 3, 32), np.float16), values(32, np.float16)
+    return g.op("CONV2D", x, weights, bias, zero, zero, acc_type="f32", **PADDED)
+
+
+@pytest.mark.parametrize("build", [f16_product, pytest.param(f16_convolution, marks=slow)])
+def test_f16_reaches_cudas_tensor_cores(build):
+    g = GraphBuilder()
+    g.output(build(g))
+    assert b"mma.sync" in b"".join(shaders.ptx_of(assert_valid(g.model(), "cuda:sm_80")))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("chip", "has_them"), [("ampere", True), ("rdna3", True), ("rdna4", True), ("rdna2", False)]
+)
+def test_f16_reaches_vulkans_cooperative_matrices(chip, has_them):
+    g = GraphBuilder()
+    g.output(f16_product(g))
+    code = b"".join(shaders.spirv_of(lowerdeck.compile(g.model(), f"vulkan:{chip}")))
+    assert (b"SPV_KHR_cooperative_matrix" in code) == has_them

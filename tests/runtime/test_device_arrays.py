@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import lowerdeck
+from lowerdeck.graph import InvalidInput, Unsupported
+from support.devices import need_vulkan
+from support.tosa_graphs import GraphBuilder
+
+START, STEP = np.int32([[1, -2, 3]]), np.int32([[10, 20, 30]])
+
+
+@pytest.fixture(params=["cpu", "vulkan"])
+def session(request):
+    if request.param == "vulkan":
+        need_vulkan()
+    g = GraphBuilder()
+    g.output(g.op("ADD", g.input((1, 3), "i32", "x"), g.input((1, 3), "i32", "step"), name="y"))
+    return lowerdeck.Session(lowerdeck.compile(g.model(), request.param))
+
+
+def test_results_feed_the_next_call_without_visiting_the_host(session, monkeypatch):
+    inputs, results = session.upload({"x": START, "step": STEP}), []
+    with monkeypatch.context() as patch:
+        for transfer in ("upload", "download"):
+            patch.setattr(f"lowerdeck.runtime.device_arrays.{transfer}", None)
+        for _ in range(3):
+            results.append(session.run_on_device(inputs)["y"])
+            inputs = inputs | {"x": results[-1]}
+    for count, result in enumerate(results, 1):
+        assert (result.shape, result.dtype) == ((1, 3), np.int32)
+        np.testing.assert_array_equal(np.asarray(result), START + count * STEP)
+    np.testing.assert_array_equal(session.run(inputs)["y"], START + 4 * STEP)
+
+
+def test_host_arrays_mix_with_resident_ones(session):
+    x = session.upload({"x": START, "step": STEP})["x"]
+    np.testing.assert_array_equal(session.run_on_device({"x": x, "step": [1, 1, 1]})["y"], START + 1)
+    with pytest.raises(InvalidInput, match="no input 'z'"):
+        session.run_on_device({"x": x, "step": x, "z": x})
+    with pytest.raises(InvalidInput, match=r"'step'.* is missing"):
+        session.run_on_device({"x": x})
+
+
+def test_dlpack(session):
+    y = session.run_on_device({"x": START, "step": STEP})["y"]
+    if session.target.startswith("cpu"):
+        np.testing.assert_array_equal(np.from_dlpack(y), START + STEP, strict=True)
+    else:
+        with pytest.raises(Unsupported, match="no DLPack"):
+            np.from_dlpack(y)
+
+
+def test_a_tensor_of_another_device_is_refused(session):
+    class OnCuda:
+        def __dlpack_device__(self):
+            return 2, 0
+
+    with pytest.raises(InvalidInput, match="on another device"):
+        session.run_on_device({"x": OnCuda(), "step": STEP})

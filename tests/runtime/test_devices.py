@@ -1,0 +1,219 @@
+"""Targets from devices. All but lavapipe are mocks."""
+
+import json
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from lowerdeck.graph import NoDevice
+from lowerdeck.graph.gpus import Gpu
+from lowerdeck.runtime import chips, devices, probes
+from lowerdeck.runtime.devices import device_for, devices_of, resolve_target
+from support.devices import need_tool, need_vulkan
+from support.environment import EXAMPLES
+from support.tools import command
+
+NVIDIA, AMD, ARM, QUALCOMM, INTEL, MESA = 0x10DE, 0x1002, 0x13B5, 0x5143, 0x8086, 0x10005
+FULL = Gpu(shared_bytes=48 << 10)
+
+
+def vulkan(vendor, product=0, gpu=FULL, matrices=False, type="discrete", name="card"):
+    return probes.VulkanFacts(name, name, vendor, product, type, 32, matrices, gpu)
+
+
+class CudaDriver:
+    """What libcuda answers, through the same pointers."""
+
+    def __init__(self, capabilities, version):
+        self.capabilities, self.version = capabilities, version
+
+    def cuInit(self, flags):
+        return 0
+
+    def cuDeviceGet(self, device, ordinal):
+        device._obj.value = ordinal
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        value._obj.value = divmod(self.capabilities[device.value], 10)[attribute - 75]
+
+    def cuDriverGetVersion(self, version):
+        version._obj.value = self.version
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def forget():
+        devices.devices_of.cache_clear()
+        devices.all_devices_of.cache_clear()
+
+    def install(cards=(), capabilities=(), driver=12040, suffix=""):
+        listed = {
+            "vulkan": [{"name": card.name + suffix, "path": f"GPU-{card.uuid}"} for card in cards],
+            "cuda": [{"name": f"NVIDIA {capability}"} for capability in capabilities],
+        }
+
+        def hal_driver(kind):
+            entries = [entry | {"device_id": number} for number, entry in enumerate(listed[kind], 1)]
+            return SimpleNamespace(query_available_devices=lambda: entries)
+
+        monkeypatch.setattr(devices, "_gpu_driver", hal_driver)
+        monkeypatch.setattr(probes, "vulkan_facts", lambda: list(cards))
+        monkeypatch.setattr(probes, "load_library", lambda name: CudaDriver(capabilities, driver))
+        forget()
+
+    yield install
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("facts", "chip"),
+    [
+        (vulkan(NVIDIA, 0x2330, matrices=True), "hopper"),
+        (vulkan(NVIDIA, 0x2684, matrices=True), "ada"),
+        (vulkan(NVIDIA, 0x2204, matrices=True), "ampere"),
+        (vulkan(NVIDIA, 0x2204), "generic"),
+        (vulkan(NVIDIA, 0x1B80, FULL.without("float16")), "pascal"),
+        (vulkan(AMD, 0x744C, matrices=True), "rdna3"),
+        (vulkan(AMD, 0x7550, matrices=True), "rdna4"),
+        (vulkan(AMD, 0x73BF), "rdna2"),
+        (vulkan(ARM, gpu=Gpu(threads=512).without("int64")), "valhall"),
+        (vulkan(ARM), "arm5gen"),
+        (vulkan(QUALCOMM, gpu=FULL.without("int64", "int8")), "adreno-no-int8"),
+        (vulkan(QUALCOMM, gpu=Gpu(threads=256).without("int64")), "generic-no-int64"),
+        (vulkan(INTEL, matrices=True), "generic"),
+    ],
+)
+def test_a_vulkan_device_gets_a_target_that_it_runs(facts, chip):
+    assert chips.vulkan_chip(facts) == chip
+    assert chips.shortfalls(facts, chip) == []
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "chip"),
+    [(90, 12040, "sm_90"), (75, 12040, "sm_75"), (89, 11060, "sm_87"), (120, 12080, "sm_120")],
+)
+def test_a_cuda_device_gets_a_target_that_its_driver_reads(machine, capability, driver, chip):
+    machine(capabilities=[capability], driver=driver)
+    assert resolve_target("cuda") == device_for(f"cuda:{chip}").target == f"cuda:{chip}"
+
+
+@pytest.mark.parametrize(
+    ("target", "lack"),
+    [
+        ("cuda:sm_80", "compute capability 8.0"),
+        ("cuda:sm_120", "a driver for CUDA 12.8"),
+        ("vulkan:generic", "lacks int64"),
+        ("vulkan:ampere", "nvidia cooperative matrices"),
+        ("vulkan:adreno", "workgroups of 1024 threads"),
+    ],
+)
+def test_a_target_that_the_device_does_not_support_is_refused(machine, target, lack):
+    machine([vulkan(ARM, gpu=Gpu(threads=512).without("int64"))], [75])
+    with pytest.raises(NoDevice, match=lack):
+        device_for(target)
+
+
+def test_devices_that_can_run_nothing_say_why(machine):
+    machine([vulkan(AMD)], [52], suffix=" [below baseline]")
+    for target, reason in [("vulkan:generic", "Vulkan 1.3"), ("cuda:sm_60", "compute capability 6.0")]:
+        with pytest.raises(NoDevice, match=reason):
+            device_for(target)
+
+
+def test_the_best_device_is_taken(machine, monkeypatch):
+    cards = [
+        vulkan(MESA, type="software", name="soft"),
+        vulkan(INTEL, type="integrated", name="Iris"),
+        vulkan(AMD, name="Radeon"),
+    ]
+    every = f"{resolve_target('cpu')},vulkan:generic,cuda:sm_80"
+    for present, capabilities, best in [
+        (3, [75, 90], "cuda:1"),
+        (3, [75], "vulkan:2"),
+        (2, [], "vulkan:1"),
+        (1, [], "cpu:0"),
+    ]:
+        machine(cards[:present], capabilities)
+        assert device_for(every).id == best
+    machine(cards, [90])
+    assert [device_for(every, selector).id for selector in ("iris", "vulkan", "vulkan:0")] == [
+        "vulkan:1",
+        "vulkan:2",
+        "vulkan:0",
+    ]
+    with pytest.raises(NoDevice, match=r"no device 'vulkan:7'.*vulkan:2 \(Radeon\)"):
+        device_for(every, "vulkan:7")
+    monkeypatch.setenv("LOWERDECK_DEVICE", "vulkan:0")
+    assert (device_for(every).id, resolve_target("vulkan")) == ("vulkan:0", "vulkan:llvmpipe")
+
+
+def test_the_devices_command(machine, capsys, monkeypatch):
+    machine([vulkan(NVIDIA, 0x2330, matrices=True)], [90])
+    listed = json.loads(command(capsys, monkeypatch, "devices", "--json").out)["devices"]
+    assert [device["target"] for device in listed[1:]] == ["vulkan:hopper", "cuda:sm_90"]
+    assert re.search(
+        r"cuda:0 +NVIDIA 90 +cuda:sm_90 .*CUDA 12.4, PTX of sm_89",
+        command(capsys, monkeypatch, "devices").out,
+    )
+
+
+def test_without_drivers_there_are_defaults_and_advice(machine, capsys, monkeypatch):
+    machine()
+    assert resolve_target("vulkan,cuda") == "vulkan:generic,cuda:sm_80"
+    assert "the default, vulkan:generic" in devices.remarks_on("vulkan")[0]
+    for kind, advice in [("vulkan", "mesa-vulkan-drivers"), ("cuda", "NVIDIA's driver")]:
+        outcome = command(capsys, monkeypatch, "run", EXAMPLES / "quantised_conv.json", "--target", kind)
+        assert (outcome.status, advice in outcome.err) == (3, True)
+
+
+def test_the_probe_agrees_with_vulkaninfo():
+    need_vulkan()
+    text = subprocess.run([need_tool("vulkaninfo")], capture_output=True, text=True).stdout
+    facts, section = probes.vulkan_facts()[0], re.split(r"\nGPU\d+:\n", text)[1]
+
+    def stated(key):
+        return re.search(rf"\b{key} += (.*)", section)[1]
+
+    assert (facts.name, facts.uuid) == (stated("deviceName"), stated("deviceUUID").replace("-", ""))
+    numbers = (
+        "vendorID",
+        "deviceID",
+        "subgroupSize",
+        "maxComputeWorkGroupInvocations",
+        "maxComputeSharedMemorySize",
+    )
+    ours = [facts.vendor, facts.product, facts.subgroup, facts.gpu.threads, facts.gpu.shared_bytes]
+    assert ours == [int(stated(key), 0) for key in numbers]
+    assert ("int64" in facts.gpu.features) == (stated("shaderInt64") == "true")
+
+
+def test_lavapipe_is_closed_after_its_last_array(tmp_path):
+    need_vulkan()
+    if devices_of("vulkan")[0].facts.type != "software":
+        pytest.skip("only a software device is closed")
+    program = """
+import sys, threading, numpy as np, lowerdeck
+from lowerdeck._random_inputs import random_inputs
+from lowerdeck.runtime.devices import _open_gpus
+
+def settle():
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer):
+            thread.join()
+    return len(_open_gpus)
+
+model = lowerdeck.load(sys.argv[1])
+artifact, inputs = lowerdeck.compile(model, "vulkan"), random_inputs(model.inputs)
+for _ in range(2):
+    results = lowerdeck.Session(artifact).run_on_device(inputs)
+    assert settle() == 1
+    assert all((np.asarray(results[name]) == array).all() for name, array in model.evaluate(inputs).items())
+    del results
+    assert settle() == 0
+"""
+    subprocess.run(
+        [sys.executable, "-c", program, EXAMPLES / "quantised_conv.json"], cwd=tmp_path, check=True
+    )
