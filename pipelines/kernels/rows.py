@@ -1,5 +1,7 @@
 """The kernel that walks rows one at a time: pointwise chains, softmax, ARGMAX, and the light heads."""
 
+import itertools
+import math
 import operator
 from collections.abc import Callable
 
@@ -20,6 +22,7 @@ from .tail import Site, Tail
 
 # A row of this many blocks is unrolled, and its values stay in registers from one reduction to the next.
 _UNROLLED_BLOCKS = 4
+_ROWS_TOGETHER = 4
 _ELEMENTS_PER_WORKGROUP = 16384
 
 
@@ -30,17 +33,23 @@ def build_rows(kernel: Kernel, group: Group) -> None:
     blocks = Blocks(group.channels, width)
     work = group.head.input.size if group.head and group.head.name != "tosa.gather" else 0
     pieces = ceil_div(max(group.size, work), _ELEMENTS_PER_WORKGROUP)
-    rows_each = ceil_div(group.rows, pieces)
+    # A short row is one long chain of dependent steps. Several at a time fill the gaps.
+    is_chain = len(group.reductions) > 1 and blocks.count <= _UNROLLED_BLOCKS and len(group.members) <= 16
+    together = math.gcd(group.rows, _ROWS_TOGETHER) if is_chain else 1
+    rows_each = ceil_div(group.rows // together, pieces) * together
     blocks_each = blocks.count if group.reductions else ceil_div(blocks.count, ceil_div(pieces, group.rows))
     grid = [ceil_div(group.rows, rows_each), ceil_div(blocks.count, blocks_each)]
     with kernel.workgroups(grid) as (row_piece, block_piece):
         tail = Tail(kernel, group, blocks, head_bounds(group.head))
         head = LIGHT_HEADS[group.head.name](kernel, group.head) if group.head else None
-        with loop(row_piece * rows_each, at_most((row_piece + 1) * rows_each, group.rows)) as position:
-            row = _Row(tail, position, head(position) if head else None)
-            for reduction in group.reductions:
+        first, end = row_piece * rows_each, at_most((row_piece + 1) * rows_each, group.rows)
+        with loop(first, end, together) as start:
+            positions = [start + row for row in range(together)]
+            rows = [_Row(tail, position, head(position) if head else None) for position in positions]
+            for reduction, row in itertools.product(group.reductions, rows):
                 row.reduce(reduction)
-            row.store(block_piece * blocks_each, at_most((block_piece + 1) * blocks_each, blocks.count))
+            for row in rows:
+                row.store(block_piece * blocks_each, at_most((block_piece + 1) * blocks_each, blocks.count))
 
 
 class _Row:
