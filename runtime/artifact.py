@@ -1,7 +1,10 @@
 """A compiled model: an ordinary IREE module whose `main` describes itself in reflection strings."""
 
+import io
 import json
 import os
+import zipfile
+import zlib
 from pathlib import Path
 
 import iree.runtime as iree
@@ -68,4 +71,16 @@ def read_artifact(path: Path) -> Artifact:
         content = read_file(path)
         if not is_artifact_file(path):
             raise InvalidModel("not a .vmfb; compile a model first")
-        return Artifact(content)
+        artifact = Artifact(content)
+        _verify_checksums(content)
+        return artifact
+
+
+def _verify_checksums(content: bytes) -> None:
+    """A changed weight or instruction would load, and give wrong numbers."""
+    try:
+        is_whole = not content.startswith(b"PK") or zipfile.ZipFile(io.BytesIO(content)).testzip() is None
+    except (zipfile.BadZipFile, zlib.error, OSError, RuntimeError, ValueError, EOFError, OverflowError):
+        is_whole = False
+    if not is_whole:
+        raise InvalidModel("not a whole .vmfb: its checksums do not match")

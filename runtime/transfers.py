@@ -60,7 +60,7 @@ class Staging:
         # The bindings map for reading only. The memory is coherent, so writing needs no more than this.
         self._mapping = self.buffer.map()
         memory = (ctypes.c_char * size).from_address(np.frombuffer(self._mapping, np.uint8).ctypes.data)
-        self.array = np.ndarray(spec.shape, spec.dtype, memory)
+        self.array: np.ndarray = np.ndarray(spec.shape, spec.dtype, memoryview(memory))
 
 
 class Copier:

@@ -53,15 +53,16 @@ def test_the_commands(compiled, tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_variables_and_graphs_without_inputs():
+def test_variables_keep_their_values_when_the_input_buffer_is_reused():
     need_vulkan()
     g = GraphBuilder()
-    total = g.variable(np.int32([5, 6]))
-    g.write(total, g.output(g.op("ADD", g.op("IDENTITY", total), np.int32([1, 2]), name="sum")))
+    last, x = g.variable(np.int32([5, 6])), g.input((2,), "i32", "x")
+    g.output(g.op("ADD", g.op("IDENTITY", last), x, name="sum"))
+    g.write(last, x)
     artifact = lowerdeck.compile(g.model(), ["vulkan", "cpu"])
     for kind in ("vulkan", "cpu"):
         session = lowerdeck.Session(artifact, device=kind)
-        assert [session.run({})["sum"].tolist() for _ in range(2)] == [[6, 8], [7, 10]]
+        assert [session.run({"x": x})["sum"].tolist() for x in ([1, 2], [30, 40])] == [[6, 8], [31, 42]]
 
 
 def test_refusals():
@@ -72,3 +73,11 @@ def test_refusals():
         lowerdeck.compile(model, [])
     with pytest.raises(NoDevice, match="'cpu' does not run cuda:sm_80"):
         lowerdeck.Session(lowerdeck.compile(model, "cuda:sm_80"), device="cpu")
+
+
+def test_a_changed_byte_is_noticed(compiled, tmp_path):
+    content = bytearray(compiled[0]._content)
+    content[content.index(b".version")] ^= 1
+    (tmp_path / "changed.vmfb").write_bytes(content)
+    with pytest.raises(lowerdeck.Error, match="checksums do not match"):
+        lowerdeck.Session(tmp_path / "changed.vmfb")
