@@ -72,7 +72,12 @@ class Search:
         trial = self._attempt(*narrowest(self._count, lambda *cut: _has_failed(self._attempt(*cut))))
         if not _has_failed(trial):
             return Fault("failure", self._untried(error), self._cutter.nodes, compiles=self._bench.compiles)
-        return self._with_path(Fault("failure", trial, trial.part.graph.nodes), _has_failed)
+        fault = Fault("failure", trial, trial.part.graph.nodes)
+        is_first = self._count > 1 and fault.nodes == self._cutter.nodes[:1]
+        if is_first and _has_failed(self._attempt(self._count - 1, self._count)):
+            remark = "so does the last op alone: the cause may be a flag, the target or the installation"
+            return replace(fault, remarks=(remark,), compiles=self._bench.compiles)
+        return self._with_path(fault, _has_failed)
 
     def _untried(self, error: Error) -> Trial:
         try:

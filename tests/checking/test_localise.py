@@ -209,6 +209,13 @@ def test_a_compiler_failure_is_cut_down_to_its_op(faults, tmp_path):
     assert "math.cbrt" in str(raised.value)
 
 
+def test_a_failure_of_every_op_is_not_laid_on_the_first(tmp_path):
+    g, x = chain()
+    g.output(x)
+    with pytest.raises(lowerdeck.Error, match="the cause may be a flag"):
+        checked(g, reproducer=tmp_path / "bug", settings={"iree_flags": ("--no-such-flag",)})
+
+
 def test_a_time_out_leaves_the_whole_graph(faults, monkeypatch, tmp_path):
     monkeypatch.setenv("LOWERDECK_MAX_COMPILE_SECONDS", "0")
     g, x = chain()
