@@ -2,7 +2,7 @@
 
     python scripts/fuzz/fuzz.py flatbuffer --seconds 600 --seeds examples --seeds FOLDER_OF_MODELS
 
-A crash, a hang of 10 s, 2 GB of memory or an error other than lowerdeck.Error is a finding. Its input goes
+A crash, a hang, 2 GB of memory or an error other than lowerdeck.Error is a finding. Its input goes
 to the work folder, and `--replay FILE` with the same seeds reads it again.
 """
 
@@ -34,6 +34,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parser", choices=PARSERS)
     parser.add_argument("--seconds", type=int, default=600)
+    parser.add_argument("--hang-seconds", type=int, default=10, help="raise it on a busy machine")
     parser.add_argument("--seeds", type=Path, action="append", help="a folder to search for good files")
     parser.add_argument("--work", type=Path, default=Path("build/fuzz"), help="for the corpus and findings")
     parser.add_argument("--replay", type=Path)
@@ -81,7 +82,7 @@ def main() -> None:
         f"-max_len={MOST_BYTES + CHOICE_BYTES}",
         f"-rss_limit_mb={_MEMORY_BYTES >> 20}",
         f"-artifact_prefix={work}/",
-        "-timeout=10",
+        f"-timeout={arguments.hang_seconds}",
         "-print_final_stats=1",
     ]
     atheris.Setup([sys.argv[0], *flags, str(arguments.replay or corpus)], read, custom_mutator=_mutate)
