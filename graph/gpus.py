@@ -18,8 +18,7 @@ class Gpu:
     features: frozenset[str] = frozenset(VULKAN_FEATURES)
     threads: int = 1024
     shared_bytes: int = 32 << 10
-    # Whose tensor cores: "nvidia", "rdna3" or "rdna4". They all work in subgroups of 32.
-    matrices: str | None = None
+    has_tensor_cores: bool = False
 
     def shortfalls(self, wanted: "Gpu") -> list[str]:
         lacking = [name for name in VULKAN_FEATURES if name in wanted.features - self.features]
@@ -27,24 +26,21 @@ class Gpu:
             lacking.append(f"workgroups of {wanted.threads} threads")
         if self.shared_bytes < wanted.shared_bytes:
             lacking.append(f"{wanted.shared_bytes >> 10} KiB of shared memory")
-        if wanted.matrices not in (None, self.matrices):
-            lacking.append(f"{wanted.matrices} cooperative matrices")
         return lacking
 
     def without(self, *features: str) -> "Gpu":
         return replace(self, features=self.features - set(features))
 
 
-_NVIDIA = Gpu(shared_bytes=48 << 10, matrices="nvidia")
+_NVIDIA = Gpu(shared_bytes=48 << 10)
 _VALHALL = Gpu(threads=512).without("int64")
 VULKAN_CHIPS = {
     # The least limits that Vulkan allows, so any device with the features runs it.
     "generic": Gpu(threads=128, shared_bytes=16 << 10),
     "llvmpipe": Gpu(),
-    "pascal": replace(_NVIDIA, matrices=None).without("float16"),
+    "pascal": _NVIDIA.without("float16"),
     **dict.fromkeys(("turing", "ampere", "ada", "hopper", "blackwell"), _NVIDIA),
-    **dict.fromkeys(("rdna1", "rdna2"), Gpu()),
-    **{name: Gpu(matrices=name) for name in ("rdna3", "rdna4")},
+    **dict.fromkeys(("rdna1", "rdna2", "rdna3", "rdna4"), Gpu()),
     **dict.fromkeys(("valhall", "valhall1", "valhall2", "valhall3", "valhall4"), _VALHALL),
     "arm5gen": Gpu(),
     "adreno": Gpu().without("int64"),

@@ -25,6 +25,6 @@ def around(lowering: Passes, target: Target, tuned: bool) -> Passes:
         passes["emulate-f16"] = emulate_f16
         passes["choose-storage"] = lambda module: choose_storage(module, has_f16=False)
     passes["refuse-missing-types"] = lambda module: refuse_missing_types(module, target)
-    passes["generate-shaders"] = lambda module: generate_shaders(module, shelf, target.kind, tuned)
+    passes["generate-shaders"] = lambda module: generate_shaders(module, shelf, tuned)
     passes["declare-device"] = lambda module: declare_device(module, target, shelf.longest_loop)
     return passes

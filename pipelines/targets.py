@@ -6,12 +6,6 @@ from ..graph import Unsupported
 from ..graph.cpus import CPU_LEVELS
 from ..graph.gpus import PTX_VERSIONS, Gpu, ptx_level, vulkan_gpu
 
-# IREE's name for an architecture with these tensor cores, and for their f16 product into f32.
-_MATRICES = {
-    "nvidia": ("sm_80", "NV_WMMA_F32_16x16x16_F16"),
-    "rdna3": ("rdna3", "WMMAR3_F32_16x16x16_F16"),
-    "rdna4": ("rdna4", "WMMAR4_F32_16x16x16_F16"),
-}
 _FIRST_WITH_MMA_SYNC = 80
 _SHADER_FLAGS = (
     # Shaders take each tensor as a binding of its own, from its first byte. IREE would merge them.
@@ -58,22 +52,20 @@ def _cuda_target(chip: str) -> Target:
         f"--iree-cuda-target-features=+ptx{PTX_VERSIONS[level]}",
         *_SHADER_FLAGS,
     )
-    return Target("cuda", chip, flags, Gpu(matrices="nvidia" if level >= _FIRST_WITH_MMA_SYNC else None))
+    return Target("cuda", chip, flags, Gpu(has_tensor_cores=level >= _FIRST_WITH_MMA_SYNC))
 
 
 def vulkan_device_attribute(gpu: Gpu) -> str:
     """IREE's own names each fix a set of features. This grants exactly those that the runtime checks."""
     compute = ["fp32", "int32", *sorted(name.replace("float", "fp") for name in gpu.features)]
     storage = ["b64", "b32", *(f"b{bits}" for bits in (16, 8) if f"int{bits}" in gpu.features)]
-    architecture, product = _MATRICES.get(gpu.matrices or "", ("", None))
     limits = (
         f"compute = {'|'.join(compute)}, storage = {'|'.join(storage)}, subgroup = none, "
-        + (f"mma = [<{product}>], " if product else "")
-        + f"subgroup_size_choices = [32], max_workgroup_sizes = [{gpu.threads}, {gpu.threads}, 64], "
+        f"subgroup_size_choices = [32], max_workgroup_sizes = [{gpu.threads}, {gpu.threads}, 64], "
         f"max_thread_count_per_workgroup = {gpu.threads}, max_workgroup_memory_bytes = {gpu.shared_bytes}, "
         "max_workgroup_counts = [65535, 65535, 65535]"
     )
-    info = f'#iree_gpu.target<arch = "{architecture}", features = "spirv:v1.6,cap:Shader", wgp = <{limits}>>'
+    info = f'#iree_gpu.target<arch = "", features = "spirv:v1.6,cap:Shader", wgp = <{limits}>>'
     executable = f'"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info = {info}}}'
     return f'#hal.device.target<"vulkan", [#hal.executable.target<{executable}>]> : !hal.device'
 

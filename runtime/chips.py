@@ -1,13 +1,10 @@
 """From what a GPU says of itself to its target, and back: whether it runs a given target."""
 
-from dataclasses import replace
-
 from ..graph.gpus import (
     CUDA_RELEASES,
     PTX_VERSIONS,
     VULKAN_CHIPS,
     VULKAN_FEATURES,
-    Gpu,
     ptx_level,
     vulkan_gpu,
 )
@@ -25,23 +22,19 @@ _NVIDIA_GENERATIONS = (
     (0x2000, "ampere"),
     (0, "turing"),
 )
-_RDNA4_PRODUCTS = range(0x7550, 0x7600)
-
-
-def abilities(facts: VulkanFacts) -> Gpu:
-    """Tensor cores count only where IREE has code for the vendor's."""
-    amd = "rdna4" if facts.product in _RDNA4_PRODUCTS else "rdna3"
-    matrices = {_NVIDIA: "nvidia", _AMD: amd}.get(facts.vendor) if facts.has_matrices else None
-    return replace(facts.gpu, matrices=matrices)
+_AMD_GENERATIONS = ((0x7550, "rdna4"), (0x7440, "rdna3"), (0x73A0, "rdna2"), (0, "rdna1"))
 
 
 def vulkan_chip(facts: VulkanFacts) -> str:
     """The vendor's best chip whose limits the device meets, less the features that it lacks."""
-    gpu = abilities(facts)
-    generation = next(name for first, name in _NVIDIA_GENERATIONS if facts.product >= first)
+    gpu = facts.gpu
+    nvidia, amd = (
+        next(name for first, name in generations if facts.product >= first)
+        for generations in (_NVIDIA_GENERATIONS, _AMD_GENERATIONS)
+    )
     candidates = {
-        _NVIDIA: [generation, *(() if "float16" in gpu.features else ["pascal"])],
-        _AMD: [gpu.matrices or "rdna2"],
+        _NVIDIA: [nvidia if "float16" in gpu.features else "pascal"],
+        _AMD: [amd],
         _ARM: ["arm5gen", "valhall"] if "int64" in gpu.features else ["valhall"],
         _QUALCOMM: ["adreno"],
         _MESA: ["llvmpipe"],
@@ -66,7 +59,7 @@ def cuda_chip(facts: CudaFacts) -> str:
 def shortfalls(facts: VulkanFacts | CudaFacts, chip: str) -> list[str]:
     """What the device lacks to run code for `chip`."""
     if isinstance(facts, VulkanFacts):
-        return abilities(facts).shortfalls(vulkan_gpu(chip))
+        return facts.gpu.shortfalls(vulkan_gpu(chip))
     level = ptx_level(chip)
     release = CUDA_RELEASES[PTX_VERSIONS[level]]
     return [

@@ -13,7 +13,7 @@ _VULKAN_1_3 = 1 << 22 | 3 << 12
 _DEVICE_TYPES = ("other", "integrated", "discrete", "virtual", "software")
 # Values of VkStructureType.
 _APPLICATION, _INSTANCE, _FEATURES, _PROPERTIES = 0, 1, 1000059000, 1000059001
-_FEATURES_1_1, _PROPERTIES_1_1, _FEATURES_1_2, _MATRIX_FEATURES = 49, 50, 51, 1000506000
+_FEATURES_1_1, _PROPERTIES_1_1, _FEATURES_1_2 = 49, 50, 51
 _HEADER = struct.Struct("IP")
 _LARGEST_STRUCTURE = 4096
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
@@ -27,7 +27,6 @@ class VulkanFacts:
     product: int
     type: str
     subgroup: int
-    has_matrices: bool
     gpu: Gpu
 
 
@@ -78,10 +77,10 @@ def vulkan_facts() -> list[VulkanFacts]:
 def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> VulkanFacts:
     """Indices count the 32-bit words of Vulkan's structures."""
     properties = _chain(_PROPERTIES, _PROPERTIES_1_1)
-    features = _chain(_FEATURES, _FEATURES_1_1, _FEATURES_1_2, _MATRIX_FEATURES)
+    features = _chain(_FEATURES, _FEATURES_1_1, _FEATURES_1_2)
     loader.vkGetPhysicalDeviceProperties2(device, properties[0])
     loader.vkGetPhysicalDeviceFeatures2(device, features[0])
-    core, since_1_1, since_1_2, matrix = map(_words, features)
+    core, since_1_1, since_1_2 = map(_words, features)
     present = {
         "int8": since_1_2[8] and since_1_2[2],
         "int16": core[41] and since_1_1[0],
@@ -97,7 +96,6 @@ def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> VulkanFacts:
         product=general[3],
         type=_DEVICE_TYPES[general[4]] if general[4] < len(_DEVICE_TYPES) else "other",
         subgroup=_words(properties[1])[12],
-        has_matrices=bool(matrix[0]),
         gpu=Gpu(frozenset(name for name in present if present[name]), limits[58], limits[54]),
     )
 

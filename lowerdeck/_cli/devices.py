@@ -3,7 +3,6 @@
 from typing import Any
 
 from ..graph.gpus import VULKAN_FEATURES, ptx_level
-from ..runtime.chips import abilities
 from ..runtime.devices import KINDS, Device, all_devices_of, devices_of, resolve_target, why_no_device
 from ..runtime.probes import CudaFacts, VulkanFacts
 from . import options
@@ -37,9 +36,8 @@ def devices(as_json: options.Json = False) -> None:
 def _described(device: Device) -> dict[str, Any]:
     facts, supports = device.facts, []
     if isinstance(facts, VulkanFacts):
-        gpu = abilities(facts)
-        supports = [feature for feature in VULKAN_FEATURES if feature in gpu.features]
-        supports += [f"subgroups of {facts.subgroup}", *(["cooperative matrices"] if gpu.matrices else [])]
+        supports = [feature for feature in VULKAN_FEATURES if feature in facts.gpu.features]
+        supports.append(f"subgroups of {facts.subgroup}")
     elif isinstance(facts, CudaFacts):
         level = ptx_level(device.target.partition(":")[2])
         supports = [*VULKAN_FEATURES, "CUDA {}.{}".format(*facts.release), f"PTX of sm_{level}"]

@@ -16,14 +16,14 @@ from .spread import spread_of
 from .tensor_cores import left_to_tensor_cores
 
 
-def generate_shaders(module: ir.Module, shelf: Shelf, kind: str, tuned: bool) -> None:
+def generate_shaders(module: ir.Module, shelf: Shelf, tuned: bool) -> None:
     # Barriers keep IREE from fusions that it gets wrong, and IREE will fuse nothing here.
     rewrite(module, {"util.optimization_barrier": lambda op: op.operands})
     outer = [block for block in blocks(module.operation) if block.owner.operation.name != "linalg.generic"]
     # Inner blocks first: their dispatches then count as users of what the outer block makes.
     for block in reversed(outer):
         ops = [op for op in map(Op, block.operations) if can_be_shaded(op)]
-        spared = left_to_tensor_cores(ops, kind) if tuned and shelf.gpu.matrices else set()
+        spared = left_to_tensor_cores(ops) if tuned and shelf.gpu.has_tensor_cores else set()
         ops = [op for op in ops if op.result not in spared]
         plan = Plan(ops)
         # Last first, so that the ops which a shader reads are as the plan saw them.

@@ -131,6 +131,14 @@ def test_spirv_is_labelled_with_its_version(tmp_path):
     subprocess.run([spirv_val, "--target-env", "vulkan1.3", *tmp_path.glob("*.spv")], check=True)
 
 
+@fault(AssertionError)
+def test_cooperative_matrices_come_with_the_memory_model_that_they_require():
+    graph = graph_of(lambda g: product(g, np.float16, 128, 64, 128, "f32"))
+    code = with_irees_shaders(graph, "vulkan", "ampere")._content
+    logical_vulkan_memory_model = np.uint32([3 << 16 | 14, 0, 3]).tobytes()
+    assert b"SPV_KHR_cooperative_matrix" not in code or logical_vulkan_memory_model in code
+
+
 @fault(BackendError)
 def test_emulated_int64_passes_through_a_loop(monkeypatch):
     monkeypatch.setattr("lowerdeck.pipelines.shaders.elements.Carrier", lambda _: Carrier(False))

@@ -83,14 +83,3 @@ def test_f16_reaches_cudas_tensor_cores(build):
     g = GraphBuilder()
     g.output(build(g))
     assert b"mma.sync" in b"".join(shaders.ptx_of(assert_valid(g.model(), "cuda:sm_80")))
-
-
-@slow
-@pytest.mark.parametrize(
-    ("chip", "has_them"), [("ampere", True), ("rdna3", True), ("rdna4", True), ("rdna2", False)]
-)
-def test_f16_reaches_vulkans_cooperative_matrices(chip, has_them):
-    g = GraphBuilder()
-    g.output(f16_product(g))
-    code = b"".join(shaders.spirv_of(lowerdeck.compile(g.model(), f"vulkan:{chip}")))
-    assert (b"SPV_KHR_cooperative_matrix" in code) == has_them

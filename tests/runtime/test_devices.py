@@ -20,8 +20,8 @@ NVIDIA, AMD, ARM, QUALCOMM, INTEL, MESA = 0x10DE, 0x1002, 0x13B5, 0x5143, 0x8086
 FULL = Gpu(shared_bytes=48 << 10)
 
 
-def vulkan(vendor, product=0, gpu=FULL, matrices=False, type="discrete", name="card"):
-    return probes.VulkanFacts(name, name, vendor, product, type, 32, matrices, gpu)
+def vulkan(vendor, product=0, gpu=FULL, type="discrete", name="card"):
+    return probes.VulkanFacts(name, name, vendor, product, type, 32, gpu)
 
 
 class CudaDriver:
@@ -71,19 +71,18 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     ("facts", "chip"),
     [
-        (vulkan(NVIDIA, 0x2330, matrices=True), "hopper"),
-        (vulkan(NVIDIA, 0x2684, matrices=True), "ada"),
-        (vulkan(NVIDIA, 0x2204, matrices=True), "ampere"),
-        (vulkan(NVIDIA, 0x2204), "generic"),
+        (vulkan(NVIDIA, 0x2330), "hopper"),
+        (vulkan(NVIDIA, 0x2684), "ada"),
+        (vulkan(NVIDIA, 0x2204), "ampere"),
         (vulkan(NVIDIA, 0x1B80, FULL.without("float16")), "pascal"),
-        (vulkan(AMD, 0x744C, matrices=True), "rdna3"),
-        (vulkan(AMD, 0x7550, matrices=True), "rdna4"),
+        (vulkan(AMD, 0x744C), "rdna3"),
+        (vulkan(AMD, 0x7550), "rdna4"),
         (vulkan(AMD, 0x73BF), "rdna2"),
         (vulkan(ARM, gpu=Gpu(threads=512).without("int64")), "valhall"),
         (vulkan(ARM), "arm5gen"),
         (vulkan(QUALCOMM, gpu=FULL.without("int64", "int8")), "adreno-no-int8"),
         (vulkan(QUALCOMM, gpu=Gpu(threads=256).without("int64")), "generic-no-int64"),
-        (vulkan(INTEL, matrices=True), "generic"),
+        (vulkan(INTEL), "generic"),
     ],
 )
 def test_a_vulkan_device_gets_a_target_that_it_runs(facts, chip):
@@ -106,7 +105,7 @@ def test_a_cuda_device_gets_a_target_that_its_driver_reads(machine, capability, 
         ("cuda:sm_80", "compute capability 8.0"),
         ("cuda:sm_120", "a driver for CUDA 12.8"),
         ("vulkan:generic", "lacks int64"),
-        ("vulkan:ampere", "nvidia cooperative matrices"),
+        ("vulkan:ampere", "48 KiB of shared memory"),
         ("vulkan:adreno", "workgroups of 1024 threads"),
     ],
 )
@@ -151,7 +150,7 @@ def test_the_best_device_is_taken(machine, monkeypatch):
 
 
 def test_the_devices_command(machine, capsys, monkeypatch):
-    machine([vulkan(NVIDIA, 0x2330, matrices=True)], [90])
+    machine([vulkan(NVIDIA, 0x2330)], [90])
     listed = json.loads(command(capsys, monkeypatch, "devices", "--json").out)["devices"]
     assert [device["target"] for device in listed[1:]] == ["vulkan:hopper", "cuda:sm_90"]
     assert re.search(
