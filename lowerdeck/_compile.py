@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 def compile(model: Model, target: str | Sequence[str] = "cpu", *, kernels: bool = True) -> Artifact:
     """Compile for `target`, or for several, one of each kind. `kernels=False` takes the portable path."""
-    return compile_with(model, target if isinstance(target, str) else ",".join(target), kernels=kernels)
+    targets = target if isinstance(target, list | tuple) else [target]
+    return compile_with(model, ",".join(map(str, targets)), kernels=kernels)
 
 
 def compile_with(model: Model, target: str, **settings: Any) -> Artifact:

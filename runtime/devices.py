@@ -142,6 +142,8 @@ def why_no_device(kind: str) -> str:
 
 def select(selector: str) -> list[Device]:
     """The devices that a kind, an id such as `vulkan:1`, or a part of a name stands for."""
+    if not isinstance(selector, str):
+        raise InvalidInput(f"a device is named by a string such as 'cuda:0', not {selector!r}")
     kind, _, number = selector.partition(":")
     if kind in KINDS and not devices_of(kind):
         raise NoDevice(why_no_device(kind))

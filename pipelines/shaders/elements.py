@@ -63,8 +63,9 @@ class Elements:
         if op.name == "linalg.generic":
             return self._nest(self._plan.nests[value], positions)
         if op.name in RESHAPES:
+            source = self._plan.behind_reshapes(value)
             return self.read(
-                op.operands[0], [Position(p.flat, unravel(p.flat, op.input.shape)) for p in positions]
+                source, [Position(p.flat, unravel(p.flat, type_of(source).shape)) for p in positions]
             )
         if op.name == "tensor.extract_slice":
             shifted = [[at + start for at, start in zip(p.axes, op["static_offsets"])] for p in positions]

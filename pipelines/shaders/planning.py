@@ -59,6 +59,11 @@ class Plan:
     def is_in_memory(self, value: ir.Value) -> bool:
         return value not in self.ops or value in self.dispatches
 
+    def behind_reshapes(self, value: ir.Value) -> ir.Value:
+        while value in self.ops and self.ops[value].name in RESHAPES:
+            value = self.ops[value].operands[0]
+        return value
+
     def _decide(self, op: Op) -> None:
         readers = list(self._readers[op.result].values())
         is_wanted = op.result in self._wanted_whole or not all(map(self._is_planned, users(op.result)))

@@ -64,6 +64,17 @@ def test_a_layer_with_its_padding_and_tail_is_one_dispatch():
     assert lowerdeck.compile(g.model(), "cuda:sm_80")._build["dispatches"] == 3
 
 
+@slow
+def test_a_long_chain_is_cut_into_shaders_of_bounded_depth():
+    g = GraphBuilder()
+    x = g.input(values((2, 3), np.int32))
+    for step in range(900):
+        x = g.op("RESHAPE", x, [[3, 2], [2, 3]][step % 2])
+        x = g.op("BITWISE_XOR", x, np.int32([[step]])) if step < 150 else x
+    g.output(g.op("BITWISE_NOT", x))
+    assert_same(run(g.model(), g.arrays), g.model().evaluate(g.arrays))
+
+
 @pytest.mark.parametrize("hidden", [21, pytest.param(257, marks=slow)])
 def test_lstm(hidden, tmp_path):
     folder, inputs = gpu_graphs.lstm(tmp_path, hidden)
