@@ -27,7 +27,7 @@ def dense_attribute(array: np.ndarray, dtype: DType) -> ir.Attribute:
     if dtype is DType.INT48:
         raw = np.ascontiguousarray(raw.reshape(-1, 8)[:, :6])
     elif dtype is DType.INT4:
-        raw = raw & 0x0F
+        raw = raw & np.uint8(0x0F)
     shaped = ir.RankedTensorType.get(list(array.shape), element_type(dtype))
     return ir.DenseElementsAttr.get(raw, type=shaped)
 

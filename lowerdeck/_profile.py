@@ -45,7 +45,8 @@ def profile_model(
     session = Session(artifact, threads)
     clocks = [spec.name for spec in session.outputs[len(model.outputs) :]]
     call = session._without_transfers(inputs)
-    starts, ticks, first_ticks, totals = [], [], [], []
+    starts: list[float] = []
+    ticks, first_ticks, totals = [], [], []
     end = time.perf_counter() + seconds
     while len(starts) < _FEWEST_RUNS or (len(starts) < _MOST_RUNS and time.perf_counter() < end):
         before = time.perf_counter()

@@ -73,7 +73,7 @@ def _espresso(folder: Path) -> Case:
 def _convolution() -> Case:
     """32x32x64 to 64 channels, 3x3, with a zero point."""
     generator = np.random.default_rng(0)
-    constants = {
+    constants: dict[str, np.ndarray] = {
         "weights": generator.integers(-127, 128, (64, 3, 3, 64), np.int8),
         "bias": generator.integers(-10_000, 10_000, 64, np.int32),
         "input_zp": np.array([-3], np.int8),

@@ -91,7 +91,7 @@ def _first_error(error: Exception) -> str:
 
 def read_tflite(path: Path) -> Document:
     if importlib.util.find_spec("tosa_converter_for_tflite") is None:
-        raise Unsupported("reading TFLite needs Arm's converter: pip install 'lowerdeck[tflite]'")
+        raise Unsupported("reading TFLite needs Arm's converter: pip install tosa-converter-for-tflite")
     with workplace() as place:
         bytecode = place.folder / "model.mlirbc"
         command = [sys.executable, "-P", "-c", _CONVERT, str(path.resolve()), str(bytecode)]

@@ -35,7 +35,7 @@ def find_tool(name: str) -> str | None:
 def _run_tool(name: str, *arguments: object) -> tuple[int, str]:
     tool = find_tool(name)
     if tool is None:
-        raise NoJudge(f"this test needs Arm's {name}: pip install 'lowerdeck[conformance]'")
+        raise NoJudge(f"this test needs Arm's {name}: pip install tosa-tools")
     try:
         done = subprocess.run([tool, *map(str, arguments)], capture_output=True, timeout=_TOOL_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:

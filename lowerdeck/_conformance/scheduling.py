@@ -29,7 +29,7 @@ def dask_cluster(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError:
-        raise Unsupported("--scheduler needs Dask: pip install 'lowerdeck[cluster]'") from None
+        raise Unsupported("--scheduler needs Dask: pip install distributed") from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -1,5 +1,6 @@
 """What becomes a kernel, what is fused into it, and the corners of each kernel."""
 
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -134,3 +135,27 @@ def test_whole_networks_are_exact_on_one_thread_and_two(name):
     inputs, expected = (dict(np.load(path.with_name(file))) for file in ("inputs.npz", "expected.npz"))
     for threads in (1, 2):
         assert_same(lowerdeck.Session(artifact, threads=threads).run(inputs), expected)
+
+
+def test_linear_layers_merge_only_where_that_is_less_work():
+    for widths, dispatches in (((8, 30, 9), 1), ((30, 4, 30), 2)):
+        graph = RandomGraph(3)
+        value, zero = graph.tensor([1, 5, widths[0]], "f32"), np.float32([0])
+        for rows, columns in itertools.pairwise(widths):
+            value = graph.op("MATMUL", value, graph.values([1, rows, columns], "f32"), zero, zero)
+            value = graph.op("ADD", value, graph.values([1, 1, columns], "f32"))
+        graph.output(value)
+        assert lowered_ops(graph.model())["flow.dispatch"] == dispatches
+        assert lowerdeck.check(graph.model()).ok
+
+
+def test_a_byte_table_gives_every_entry():
+    graph = RandomGraph(4)
+    for channels in (3, 9, 16, 40):
+        x = graph.input(np.arange(256 * channels).astype(np.int8).reshape(channels, 256).T)
+        table = graph.random.permutation(256).astype(np.int8)
+        graph.finish(
+            graph.op("TABLE", graph.op("BITWISE_XOR", x, graph.values([1, channels], "i8")), table), channels
+        )
+    report = lowerdeck.check(graph.model(), inputs=graph.arrays)
+    assert report.ok, report
