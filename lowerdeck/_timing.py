@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-_ROUNDS = 10
+ROUNDS = 10
 
 
 @dataclass(frozen=True)
@@ -17,15 +17,17 @@ class Latency:
     calls: int
 
 
-def measure(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, Latency]:
+def measure(
+    calls: Mapping[str, Callable[[], object]], seconds: float, rounds: int = ROUNDS
+) -> dict[str, Latency]:
     """The calls take turns in short rounds, so that a slow spell of the machine falls on all of them."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             # Untimed, since the others have had the caches.
             call()
             now = time.perf_counter()
-            end = now + seconds / _ROUNDS / len(calls)
+            end = now + seconds / rounds / len(calls)
             while now <= end:
                 start = time.perf_counter()
                 call()

@@ -5,6 +5,7 @@ It writes a line of JSON at each stage, so that what was learned before a crash 
 
 import json
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .._compare import Comparison, compare
-from .._timing import measure
+from .._timing import ROUNDS, measure
 from ..graph import Error, InvalidInput, NoDevice
 from ..runtime.artifact import Artifact
 from ..runtime.devices import device_for
@@ -32,16 +33,18 @@ def findings(
         bundle.arrays(case.expected, artifact.outputs),
     )
     yield {"device": str(device_for(target, device)), "dispatches": artifact._build.get("dispatches")}
-    session = Session(artifact, device=device)
+    session, start = Session(artifact, device=device), time.perf_counter()
     comparisons = _compared(session, inputs, expected, case.tolerance)
     if seconds and all(comparison.ok for comparison in comparisons):
+        # A round makes at least four calls, and a slow case must not be taken for one that hangs.
+        rounds = max(1, min(ROUNDS, int(seconds / 4 / (time.perf_counter() - start))))
         calls = {
             "with_transfers": lambda: session.run(inputs),
             "without_transfers": session._without_transfers(inputs),
         }
         yield {
             name: {"median_us": latency.median * 1e6, "best_us": latency.best * 1e6, "calls": latency.calls}
-            for name, latency in measure(calls, seconds).items()
+            for name, latency in measure(calls, seconds, rounds).items()
         }
         # Fresh memory is often zero, and can hide a race or an element that is never written.
         session.reset()
