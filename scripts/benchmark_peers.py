@@ -29,12 +29,11 @@ _HOST = [
 ]
 # No one set is best on every model, so each is timed and the fastest counts.
 _STOCK_FLAGS = {
-    "stock IREE, O3": ["--iree-opt-level=O3"],
     "stock IREE, O3 and data tiling": ["--iree-opt-level=O3", "--iree-opt-data-tiling"],
     "stock IREE, O3, data tiling and im2col": [
         "--iree-opt-level=O3",
         "--iree-opt-data-tiling",
-        "--iree-preprocessing-pass-pipeline=builtin.module(util.func(iree-preprocessing-convert-conv2d-to-img2col))",
+        "--iree-global-opt-use-im2col-for-convs",
     ],
 }
 
