@@ -1,0 +1,55 @@
+"""What users stored keeps opening. A folder here is as its format was first written: never redo one."""
+
+import json
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lowerdeck
+from lowerdeck._random_inputs import random_inputs
+from lowerdeck.graph.signature import ARTIFACT_FORMAT
+from support.devices import need_vulkan
+from support.environment import EXAMPLES
+from support.tools import assert_same
+
+FOLDERS = sorted(Path(__file__).parent.glob("format_*"))
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored files hold x86-64 code")
+
+
+def test_every_format_has_its_folder():
+    assert [folder.name for folder in FOLDERS] == [f"format_{n + 1}" for n in range(ARTIFACT_FORMAT)]
+
+
+@pytest.mark.parametrize("device", ["cpu", "llvmpipe"])
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_an_artifact_runs(folder, device):
+    if device != "cpu":
+        need_vulkan()
+    model = lowerdeck.load(EXAMPLES / "quantised_conv.json")
+    session = lowerdeck.Session(folder / "two_targets.vmfb", device=device)
+    inputs = random_inputs(session.inputs)
+    assert_same(session.run(inputs), model.evaluate(inputs))
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_bundle_replays(folder, tmp_path):
+    need_vulkan()
+    replay = [
+        sys.executable,
+        "-m",
+        "lowerdeck",
+        "replay",
+        folder / "bundle",
+        "--seconds",
+        "0",
+        "-o",
+        "report.json",
+    ]
+    finished = subprocess.run(replay, cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert [case["verdict"] for case in json.loads((tmp_path / "report.json").read_text())["cases"]] == [
+        "pass"
+    ] * 4
