@@ -27,7 +27,8 @@ th, td { text-align: left; vertical-align: top; padding: .3rem .9rem .3rem 0;
   border-bottom: 1px solid var(--line) }
 th, .target, .op, .verdict { white-space: nowrap } td { min-width: 5em } .name { min-width: 11em }
 th, figcaption, .note { color: var(--soft); font-size: .875rem; font-weight: normal }
-.pass { color: var(--good) } .mismatch, pre.error, span.error { color: var(--bad) } .undefined { color: var(--odd) }
+.pass { color: var(--good) } .mismatch, pre.error, span.error { color: var(--bad) }
+.undefined { color: var(--odd) }
 .verdict { font-weight: 600 } pre { white-space: pre-wrap }
 .fault { border-left: 4px solid var(--bad); padding: .1rem 1rem; margin: 1rem 0 }
 figure { margin: 0; min-width: 0 }

@@ -37,19 +37,8 @@ def test_an_artifact_runs(folder, device):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_a_bundle_replays(folder, tmp_path):
     need_vulkan()
-    replay = [
-        sys.executable,
-        "-m",
-        "lowerdeck",
-        "replay",
-        folder / "bundle",
-        "--seconds",
-        "0",
-        "-o",
-        "report.json",
-    ]
+    report = tmp_path / "report.json"
+    replay = [sys.executable, "-m", "lowerdeck", "replay", folder / "bundle", "--seconds", "0", "-o", report]
     finished = subprocess.run(replay, cwd=tmp_path, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert [case["verdict"] for case in json.loads((tmp_path / "report.json").read_text())["cases"]] == [
-        "pass"
-    ] * 4
+    assert json.loads(report.read_text())["totals"] == {"pass": 4}
