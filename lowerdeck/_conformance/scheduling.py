@@ -1,6 +1,8 @@
 """Spreads batches over an Executor: local processes, or a Dask cluster."""
 
 import multiprocessing
+import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
@@ -20,7 +22,18 @@ OpenExecutor = Callable[[], AbstractContextManager[Executor]]
 
 def local_processes(jobs: int) -> Executor:
     # Forking would copy the threads of IREE and of the progress bar in mid-step.
-    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _end_with_parent)
+
+
+def _end_with_parent() -> None:
+    """A pool's workers would wait for work for ever once a signal has killed their parent."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager

@@ -87,6 +87,18 @@ def test_one_failure_does_not_take_its_batch(suite, monkeypatch, failure):
     assert statuses == {"add_a": "pass", "add_b": "fail", "add_invalid": "pass", "add_wrong": "fail"}
 
 
+def test_workers_end_with_a_killed_parent():
+    program = """
+import os, signal
+from lowerdeck._conformance.scheduling import local_processes
+pool = local_processes(1)
+print(pool.submit(abs, -7).result(), flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    # The worker shares the pipes, so they close only when it has gone.
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60).stdout == b"7\n"
+
+
 def test_floats_need_the_verifier_and_it_can_fail(monkeypatch):
     optional_module("tosa_tools")
     cases = find_cases(sample("conformance/positive/abs_27x24_bf16"))
