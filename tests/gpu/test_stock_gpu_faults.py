@@ -70,7 +70,7 @@ def fp8_to_f16(g):
 
 
 def i8_to_bf16(g):
-    return g.op("CAST", g.op("CAST", g.input(values((50,), np.int8)), dtype="bf16"), dtype="f32")
+    return g.op("CAST", g.input(values((8, 52), np.int8)), dtype="bf16")
 
 
 def test_lowerdeck_has_none_of_them():
@@ -110,6 +110,7 @@ def test_cuda_multiplies_integers_of_two_widths():
         (fourier_transform, "cuda", "sm_80"),
         (fp8_to_f16, "cuda", "sm_80"),
         (fourier_transform, "vulkan", "llvmpipe"),
+        (i8_to_bf16, "vulkan", "llvmpipe"),
     ],
 )
 def test_the_tosa_pipeline_compiles(build, kind, chip):

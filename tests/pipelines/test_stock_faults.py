@@ -79,6 +79,18 @@ def condition_of_rank_one(g):
     return g.cond_if(g.input(np.array([True])), [x], *branches)[0]
 
 
+def store_inside_a_loop(g):
+    total, count = g.variable(np.int32([100])), g.input(np.int32(0))
+    g.write(total, g.op("ADD", g.op("IDENTITY", total), g.input(np.int32([1]))))
+    test, (seen,) = g.subgraph(count)
+    test.output(test.op("GREATER", np.int32(5), seen))
+    body, (seen,) = g.subgraph(count)
+    body.write(total, body.op("ADD", *[body.op("IDENTITY", total)] * 2))
+    body.output(body.op("ADD", seen, np.int32(1)))
+    g.while_loop([count], test, body)
+    return g.op("ABS", g.op("IDENTITY", total))
+
+
 FAULTS = [
     negative_i48_constant,
     i48_convolution_with_a_zero_point,
@@ -89,6 +101,7 @@ FAULTS = [
     fp8_to_f16,
     inexact_round,
     condition_of_rank_one,
+    store_inside_a_loop,
 ]
 
 
