@@ -62,10 +62,7 @@ def test_every_shape_is_apples(name):
 @slow
 @pytest.mark.parametrize("name", sample_names("espresso/graph-only/**/model.espresso.shape"))
 def test_graphs_with_random_weights(name):
-    model = lowerdeck.load(sample(name).parent, random_weights=0)
-    if model.inputs[0].image and model.outputs[0].image:
-        model = lowerdeck.load(sample(name).parent, {model.inputs[0].name: (3, 64, 64)}, random_weights=0)
-    report = lowerdeck.check(model)
+    report = lowerdeck.check(lowerdeck.load(sample(name).parent, random_weights=0))
     assert report.ok, report
 
 
