@@ -32,7 +32,7 @@ _INSTALL_HINT = {
     "cuda": "install NVIDIA's driver, which provides libcuda",
 }
 # Workers wait this long for the next dispatch before they sleep. Waking one costs more than a small layer.
-_WORKER_SPIN_MICROSECONDS = 200
+_WORKER_SPIN_MICROSECONDS = 50
 _LINGER_SECONDS = 0.5
 
 _opening = threading.RLock()

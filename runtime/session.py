@@ -16,6 +16,7 @@ from .device_arrays import DeviceArray, on_device
 from .devices import device_for, open_device, usable_cores, vm_instance
 from .gpu_call import GpuCall
 from .host_call import HostCall
+from .threaded_context import ThreadedContext
 from .transfers import DEVICE_ERRORS, argument_list
 
 # A thread pays for its waking only with about this many multiply-adds to do.
@@ -47,10 +48,10 @@ class Session:
         self._device = open_device(self._found, self._threads, self)
         self._main = self._module.lookup_function("main")
         self._lock = threading.Lock()
+        self._on_host = self._found.kind == "cpu"
         self.reset()
 
         self._had_choice = len(artifact._build["targets"]) > 1
-        self._on_host = self._found.kind == "cpu"
         try:
             entry = self._module.lookup_function(STANDING_ENTRY)
             self._call: HostCall | GpuCall = (
@@ -86,7 +87,8 @@ class Session:
         with self._lock:
             try:
                 hal = iree.create_hal_module(vm_instance(), self._device)
-                self._context = iree.VmContext(vm_instance(), [hal, self._module])
+                context = ThreadedContext if self._on_host and self._threads > 1 else iree.VmContext
+                self._context = context(vm_instance(), [hal, self._module])
             except DEVICE_ERRORS as error:
                 raise BackendError(f"{self._found.name} cannot load the artifact: {error}") from None
 

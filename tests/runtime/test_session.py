@@ -1,7 +1,10 @@
 import gc
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import iree.runtime as iree
 import numpy as np
 import pytest
 
@@ -97,3 +100,32 @@ print([session.run({"x": [-1, 2, -3]})["y"].tolist() for session in sessions])
 """
     finished = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert (finished.returncode, finished.stderr, finished.stdout) == (0, "", "[[[1, 2, 3]], [[1, 2, 3]]]\n")
+
+
+@pytest.mark.parametrize(
+    ("threads", "own", "while_waiting"),
+    [
+        (2, os.SCHED_OTHER, os.SCHED_BATCH),
+        (2, os.SCHED_IDLE, os.SCHED_IDLE),
+        (1, os.SCHED_OTHER, os.SCHED_OTHER),
+    ],
+)
+def test_the_caller_gives_way_to_workers_only_during_the_call(
+    small, monkeypatch, threads, own, while_waiting
+):
+    seen = []
+
+    def failing(*_):
+        seen.append(os.sched_getscheduler(0))
+        raise RuntimeError("planted")
+
+    def call():
+        os.sched_setscheduler(0, own, os.sched_param(0))
+        with pytest.raises(lowerdeck.Error, match="planted"):
+            session.run({"x": [[1, 2, 3]]})
+        return os.sched_getscheduler(0)
+
+    session = lowerdeck.Session(small, threads)
+    monkeypatch.setattr(iree.VmContext, "invoke", failing)
+    with ThreadPoolExecutor(1) as pool:
+        assert (pool.submit(call).result(), seen) == (own, [while_waiting])
