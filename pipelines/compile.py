@@ -32,6 +32,13 @@ from .windows import multiply_adds
 
 Pass = Callable[[ir.Module], None]
 _PART_FLAGS = ("--compile-to=hal", "--emit-mlir-bytecode")
+_KERNEL_PLUMBING = (
+    "arith.constant",
+    "flow.dispatch",
+    "func.return",
+    "tensor.collapse_shape",
+    "tensor.expand_shape",
+)
 
 
 @dataclass(frozen=True)
@@ -100,10 +107,22 @@ def compile_module(module: ir.Module, options: CompileOptions) -> bytes:
         lower(module, options)
         dumps = [f"--dump-compilation-phases-to={options.dump_ir / 'iree'}"] if options.dump_ir else []
         entries = 1 + (STANDING_ENTRY in ir.SymbolTable(module.operation))
-        artifact = run_iree(to_bytecode(module), [*options.flags, *dumps], bool(options.iree_flags), entries)
+        flags = [*_verifier_flags(module, options), *options.flags, *dumps]
+        artifact = run_iree(to_bytecode(module), flags, bool(options.iree_flags), entries)
         if use_cache:
             cache.store(key, artifact)
     return artifact
+
+
+def _verifier_flags(module: ir.Module, options: CompileOptions) -> list[str]:
+    """Verifying after each of IREE's passes takes a third of its time, and does not change its output.
+
+    It stays on wherever IREE tiles and fuses code of its own, and for whoever is debugging.
+    """
+    if not options.isa or options.dump_ir or options.iree_flags:
+        return []
+    main = ir.SymbolTable(module.operation)["main"].operation
+    return ["--verify=false"] if all(op.name in _KERNEL_PLUMBING for op in operations(main)) else []
 
 
 def lower(module: ir.Module, options: CompileOptions) -> None:
