@@ -92,6 +92,8 @@ def reshape(layer: Layer) -> Result:
     order = list(ROW_MAJOR)
     if others:
         shape = _supplied_shape(layer, x, others[0])
+        if _keeps_its_axes(layer, x, shape):
+            shape = x.dims
     elif is_legacy:
         shape = _legacy_shape(layer, x, wanted)
         if not wanted[N] and x.dims[N] > 1 and shape[SEQ] != x.dims[SEQ]:
@@ -131,6 +133,18 @@ def _supplied_shape(layer: Layer, x: Blob, other: Blob) -> Shape:
     if recorded and not layer.has_real_weights:
         return _completed(x, recorded.shape)
     raise Unsupported("the new shape is not known before the network runs")
+
+
+def _keeps_its_axes(layer: Layer, x: Blob, supplied: Shape) -> bool:
+    """Where a computed shape only drops axes of size 1, Apple may record a legacy blob like the input.
+
+    The layers behind it count on that: Create ML's action classifiers take a softmax over k there.
+    """
+    if not layer.entry.tops or len(supplied) == MAX_RANK:
+        return False
+    before, after = layer.recorded(layer.entry.bottoms[0]), layer.recorded(layer.entry.tops[0])
+    has_same_sizes = [size for size in supplied if size > 1] == [size for size in x.shape if size > 1]
+    return has_same_sizes and before is not None and after is not None and after.shape == before.dims
 
 
 def _completed(x: Blob, sizes: Sequence[int]) -> Shape:

@@ -54,6 +54,19 @@ def test_numpy_axes_after_a_legacy_layer_follow_the_recorded_rank(tmp_path):
     assert lowerdeck.load(net.write(tmp_path)).outputs[0].shape == (6, 4)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_computed_reshape_that_apple_records_as_its_input_keeps_the_classes_on_k(tmp_path, batch):
+    net = Net()
+    x = net.input(np.ones((1, 3, 1, 1)), "x")
+    count = net.add("gather_nd", net.add("get_shape", x), net.constant([0.0]))
+    flat = net.add("reshape", x, net.add("general_concat", count, net.constant([-1.0]), nd_mode=True, axis=0))
+    net.record(flat, (1, 1, 3, 1, 1))
+    net.add("softmax", flat, name="y", C=2)
+    shares = np.float32([[0.5, 0.3, 0.2], [0.1, 0.2, 0.7]])[:batch, :, None, None]
+    model = lowerdeck.load(net.write(tmp_path), {"x": shares.shape})
+    np.testing.assert_allclose(model.evaluate({"x": np.log(shares)})["y"].ravel(), shares.ravel(), 1e-6)
+
+
 def test_a_legacy_reshape_keeps_the_items_of_a_batch_apart(tmp_path):
     net = Net()
     x = net.normal(1, 2, 6, 1, 1)
