@@ -17,7 +17,7 @@ _NONLINEARITIES = ("nonlinearity", "internal_nonlinearity", "internal_nonlineari
 
 def inner_product(layer: Layer) -> Result:
     """Weights are [outputs, inputs]. The input is read as rows of that many values, or as one id a row."""
-    layer.only(has_prelu=0)
+    layer.only(has_prelu=0, quantization_mode=int(layer.has("weights.W_U8")))
     inputs, outputs = layer.integer("nB", least=1), layer.integer("nC", least=1)
     is_lookup, nd_mode = layer.flag("is_lookup"), layer.flag("nd_mode")
     random = random_range(1) if is_lookup else random_range(inputs, layer.input_scale)
@@ -100,6 +100,8 @@ def _refuse_other_cells(layer: Layer) -> None:
     for direction in ("", "_bidir"):
         layer.only(**{f"{name}{direction}_{key}": 1 for name in _NONLINEARITIES for key in ("alpha", "beta")})
         layer.only(**{f"{name}{direction}_type": 0 for name in _NONLINEARITIES[::2]})
+    if layer.flag("override_eng"):
+        layer.doubt(GUESS, "override_eng chooses where Apple runs an LSTM, and leaves its result alone")
     # Despite its name, lstm_forget_bias adds nothing to the forget gate.
     layer.harmless("lstm_forget_bias", "max_batch_size", "quantization_simple_mode")
     layer.harmless(*(f"quantization_scale_{name}" for name in ("x", "h", "x_reverse", "h_reverse")))

@@ -306,7 +306,10 @@ def products(net):
         ({"blob_weights": net.blob(weights)}, weights),
         ({"blob_weights_f16": net.blob(weights, np.float16)}, weights.astype(np.float16)),
         ({"weights": {"w_f16_t": net.blob(weights.T, np.float16)}}, weights.astype(np.float16)),
-        ({"weights": {"W_U8": net.blob(codes, np.uint8), **scales}}, codes * scale + offset),
+        (
+            {"weights": {"W_U8": net.blob(codes, np.uint8), **scales}, "quantization_mode": 1},
+            codes * scale + offset,
+        ),
         ({"weights": {"W_S8": net.blob(codes - 128, np.int8), **scales}}, (codes - 128) * scale + offset),
         ({"quantization_lut_weights_blob": net.blob(codes, np.uint8), **ranges}, codes * scale + offset),
     ]:

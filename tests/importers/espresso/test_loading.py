@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -65,6 +66,16 @@ def test_a_computed_reshape_that_apple_records_as_its_input_keeps_the_classes_on
     shares = np.float32([[0.5, 0.3, 0.2], [0.1, 0.2, 0.7]])[:batch, :, None, None]
     model = lowerdeck.load(net.write(tmp_path), {"x": shares.shape})
     np.testing.assert_allclose(model.evaluate({"x": np.log(shares)})["y"].ravel(), shares.ravel(), 1e-6)
+
+
+def test_an_engine_override_is_noted_and_changes_nothing(tmp_path):
+    copy = shutil.copytree(TAGGER, tmp_path / "copy")
+    net = copy / "model.espresso.net"
+    net.write_text(net.read_text().replace('"arch"', '"override_eng": 1, "arch"'))
+    plain, overridden = lowerdeck.load(TAGGER), lowerdeck.load(copy)
+    tokens = {"tokens": np.arange(12) % 5}
+    assert np.array_equal(overridden.evaluate(tokens)["tags"], plain.evaluate(tokens)["tags"])
+    assert "GUESS: override_eng" in str(lowerdeck.check(overridden))
 
 
 def test_a_legacy_reshape_keeps_the_items_of_a_batch_apart(tmp_path):
