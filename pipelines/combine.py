@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 from iree.compiler import ir
 
-from ..graph.signature import STANDING_ENTRY
 from .compile import to_bytecode
 from .ir.ops import create
 from .iree_compiler import run_iree
@@ -81,8 +80,7 @@ util.func private @is_{kind}() -> i1 {{
 
 def _prefix_symbols(part: ir.Module, kind: str) -> None:
     for op in part.body.operations:
-        # Only the CPU has a standing entry, and only a Session on the CPU calls it.
-        if "sym_name" in op.attributes and op.attributes["sym_name"].value != STANDING_ENTRY:
+        if "sym_name" in op.attributes:
             old = op.attributes["sym_name"].value
             for user in part.body.operations:
                 ir.SymbolTable.replace_all_symbol_uses(old, f"{kind}_{old}", user)

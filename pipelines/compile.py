@@ -14,6 +14,7 @@ from ..graph.limits import LOOP_ITERATIONS
 from ..graph.signature import ARTIFACT_FORMAT, STANDING_ENTRY
 from . import cache, finishing, gpu_passes
 from .ir.ops import Op, operations
+from .ir.tensors import RESHAPES
 from .iree_compiler import run_iree
 from .kernels.generate import generate_kernels
 from .kernels.isa import ISAS, Isa
@@ -32,13 +33,7 @@ from .windows import multiply_adds
 
 Pass = Callable[[ir.Module], None]
 _PART_FLAGS = ("--compile-to=hal", "--emit-mlir-bytecode")
-_KERNEL_PLUMBING = (
-    "arith.constant",
-    "flow.dispatch",
-    "func.return",
-    "tensor.collapse_shape",
-    "tensor.expand_shape",
-)
+_KERNEL_PLUMBING = ("arith.constant", "flow.dispatch", "func.return", *RESHAPES)
 
 
 @dataclass(frozen=True)

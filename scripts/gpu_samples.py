@@ -11,11 +11,11 @@ from lowerdeck._compare import float_tolerance
 from lowerdeck._conformance.batch import Prepared, Settings, prepare
 from lowerdeck._conformance.cases import Case, find_cases
 from lowerdeck._conformance.merging import merge, merged_name
+from lowerdeck._conformance.scheduling import BATCH_TESTS
 from lowerdeck._random_inputs import random_inputs
 
 Sample = tuple[str, lowerdeck.Model, dict[str, np.ndarray]]
 _MODELS = ("tosa/*/test.json", "espresso/*/model.mlmodelc", "models/*/model.tosa")
-_BATCH_TESTS = 32
 
 
 def networks(samples: Path) -> Iterator[Sample]:
@@ -36,8 +36,8 @@ def conformance(
             test = prepare(case, Settings(constants_as_inputs=constants_as_inputs))
             by_tolerance[float_tolerance(test.model._network.graph)].append(test)
     for tests in by_tolerance.values():
-        for start in range(0, len(tests), _BATCH_TESTS):
-            batch = tests[start : start + _BATCH_TESTS]
+        for start in range(0, len(tests), BATCH_TESTS):
+            batch = tests[start : start + BATCH_TESTS]
             model = lowerdeck.Model(merge([test.model._network for test in batch]), batch[0].model._path)
             inputs = {merged_name(at, k): v for at, test in enumerate(batch) for k, v in test.inputs.items()}
             yield f"{len(batch)} conformance tests from {batch[0].case.folder.name[:24]}", model, inputs

@@ -13,7 +13,7 @@ from .batch import Outcome, Settings, run_batch
 from .cases import Case
 
 # Compile time grows faster than the graph beyond this, and a failure costs more to bisect.
-_BATCH_TESTS = 32
+BATCH_TESTS = 32
 _BATCH_BYTES = 64 << 20
 _CONNECT_SECONDS = 30
 
@@ -57,7 +57,7 @@ def batches(cases: Sequence[Case]) -> Iterator[list[Case]]:
     for case in cases:
         batch.append(case)
         size += sum(path.stat().st_size for path in case.folder.iterdir() if path.is_file())
-        if len(batch) == _BATCH_TESTS or size > _BATCH_BYTES:
+        if len(batch) == BATCH_TESTS or size > _BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch:

@@ -15,6 +15,8 @@ from .ops import create, mlir_type, type_of
 
 # A tensor, and one affine expression (or a constant position) for each of its axes.
 Indexed = tuple[ir.Value, Sequence[Any]]
+# What `reshape` makes.
+RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
 
 
 def axes(count: int) -> list[ir.AffineExpr]:

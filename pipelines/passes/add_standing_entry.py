@@ -9,16 +9,16 @@ from iree.compiler import ir
 
 from ...graph.signature import STANDING_ENTRY
 from ..ir.ops import operations
+from ..ir.tensors import RESHAPES
 from ..reflection import read_reflection
 
 # Beyond this the saving is lost in the work, and a second entry would only slow the compiler.
 _MOST_MULTIPLY_ADDS = 20_000_000
 _NOT_STRAIGHT = ("func.call", "scf.for", "scf.if", "scf.while", "util.global.load", "util.global.store")
-_RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
 
 
 def _written_by_kernel(value: ir.Value) -> ir.Value | None:
-    while isinstance(value, ir.OpResult) and value.owner.operation.name in _RESHAPES:
+    while isinstance(value, ir.OpResult) and value.owner.operation.name in RESHAPES:
         value = value.owner.operands[0]
     is_dispatch = isinstance(value, ir.OpResult) and value.owner.operation.name == "flow.dispatch"
     return value if is_dispatch else None

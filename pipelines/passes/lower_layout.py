@@ -12,7 +12,7 @@ from ..ir.numbers import Num, index
 from ..ir.ops import Op, create, rewrite, type_of
 from ..windows import resize_sampling
 
-_RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tosa.reshape")
+_RESHAPES = (*tensors.RESHAPES, "tosa.reshape")
 _SLICES = ("tensor.extract_slice", "tosa.slice")
 
 

@@ -10,10 +10,11 @@ from iree.compiler import ir
 from ...graph import DType, Shape
 from ..ir.numbers import Index, Num, index, literal, number_type
 from ..ir.ops import Op, create, producer, type_of
+from ..ir.tensors import RESHAPES
 from ..kernels.control import ceil_div, clip, fold, ravel, unravel, when
 from .builder import Shader
 from .halves import Carrier
-from .nests import RESHAPES, Nest, evaluate
+from .nests import Nest, evaluate
 from .planning import Plan
 
 

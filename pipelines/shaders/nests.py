@@ -9,7 +9,6 @@ from iree.compiler import ir
 from ..ir.numbers import Index
 from ..ir.ops import Op, type_of, users
 
-RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
 _NOT_ARITHMETIC = ("arith.constant", "linalg.yield", "linalg.index")
 
 

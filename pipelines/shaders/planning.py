@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from iree.compiler import ir
 
 from ..ir.ops import Op, producer, type_of, users
-from .nests import RESHAPES, Nest, has_static_offsets
+from ..ir.tensors import RESHAPES
+from .nests import Nest, has_static_offsets
 
 _SOURCES = ("tensor.empty", "linalg.fill")
 _SLICES = ("tensor.extract_slice", "tensor.insert_slice")
