@@ -27,14 +27,14 @@ _HOST = [
     "--iree-hal-local-target-device-backends=llvm-cpu",
     "--iree-llvmcpu-target-cpu=host",
 ]
+_O3, _TILING = "--iree-opt-level=O3", "--iree-opt-data-tiling"
+_IM2COL = "--iree-global-opt-use-im2col-for-convs"
 # No one set is best on every model, so each is timed and the fastest counts.
 _STOCK_FLAGS = {
-    "stock IREE, O3 and data tiling": ["--iree-opt-level=O3", "--iree-opt-data-tiling"],
-    "stock IREE, O3, data tiling and im2col": [
-        "--iree-opt-level=O3",
-        "--iree-opt-data-tiling",
-        "--iree-global-opt-use-im2col-for-convs",
-    ],
+    "stock IREE, O3": [_O3],
+    "stock IREE, O3 and im2col": [_O3, _IM2COL],
+    "stock IREE, O3 and data tiling": [_O3, _TILING],
+    "stock IREE, O3, data tiling and im2col": [_O3, _TILING, _IM2COL],
 }
 
 
