@@ -58,12 +58,15 @@ class HostCall:
     ) -> dict[str, np.ndarray]:
         arguments, results = self._arguments, self._results
         if self._large or type(inputs) is not dict or len(inputs) != len(self._inputs):
-            arguments = self._fit(inputs)
+            # IREE does not hold the arrays that it imports, so `inputs` must until the results are copied.
+            inputs = fit_inputs(self._specs, inputs)
+            arguments = self._arguments_for(inputs)
         else:
             for name, shape, dtype, standing, restricted in self._inputs:
                 array = inputs.get(name)
                 if type(array) is not _ARRAY or array.dtype is not dtype or array.shape != shape:
-                    arguments = self._fit(inputs)
+                    inputs = fit_inputs(self._specs, inputs)
+                    arguments = self._arguments_for(inputs)
                     break
                 if restricted:
                     check_values(restricted, array)
@@ -79,9 +82,9 @@ class HostCall:
             outputs[name] = _ARRAY(shape, dtype, results.get_as_object(at, _VIEW).map()).copy()
         return outputs
 
-    def _fit(self, inputs: Mapping[str, Any]) -> iree.VmVariantList:
+    def _arguments_for(self, fitted: Mapping[str, np.ndarray]) -> iree.VmVariantList:
         views = list(self._views)
-        for at, array in enumerate(fit_inputs(self._specs, inputs).values()):
+        for at, array in enumerate(fitted.values()):
             if (
                 array.nbytes >= _ZERO_COPY_BYTES
                 and array.flags.carray

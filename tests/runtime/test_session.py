@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import iree.runtime as iree
@@ -34,6 +35,23 @@ def test_results_outlive_later_calls_and_the_session(small):
     del session
     gc.collect()
     assert type(first) is np.ndarray and first.flags.owndata and first.tolist() == [[1, 2, 3]]
+
+
+def test_a_large_converted_input_lives_until_the_call_is_over():
+    values = -np.arange(np.prod(LARGE), dtype=np.int32).reshape(LARGE)
+    memory = np.empty(values.nbytes + 64, np.uint8)
+
+    class Converted:
+        """Gives an array that is aligned, so not copied, and that is overwritten as soon as it is freed."""
+
+        def __array__(self, dtype=None, copy=None):
+            array = np.ndarray(LARGE, np.int32, memory, -memory.ctypes.data % 64)
+            array[...] = values
+            weakref.finalize(array, memory.fill, 0)
+            return array
+
+    result = lowerdeck.Session(absolute(LARGE)).run({"x": Converted()})["y"]
+    np.testing.assert_array_equal(result, -values, strict=True)
 
 
 @pytest.mark.parametrize(
