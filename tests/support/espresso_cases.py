@@ -8,6 +8,7 @@ import numpy as np
 import lowerdeck
 from support.environment import optional_module
 from support.espresso_nets import AXES, Net
+from support.tools import assert_near
 
 
 def onnx_op(kind, *arrays, results=1, **attributes):
@@ -404,6 +405,4 @@ def assert_close(results, expected):
     for name, wanted in expected.items():
         wanted = np.asarray(wanted, np.float64)
         assert results[name].shape == wanted.shape, name
-        np.testing.assert_allclose(
-            results[name], wanted, rtol=0, atol=2e-5 * np.abs(wanted).max(), err_msg=name
-        )
+        assert_near(results[name], wanted, 2e-5, name)

@@ -46,12 +46,19 @@ def run_with_stock_tool(artifact, inputs, folder, runner=IREE_RUN_MODULE, device
     return {spec.name: np.load(path) for spec, path in zip(artifact.outputs, paths)}
 
 
+def assert_near(got, wanted, share=1e-4, name=""):
+    """Within `share` of the largest finite value. Infinities and NaNs must be the same ones."""
+    got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+    largest = np.abs(wanted).max(where=np.isfinite(wanted), initial=0)
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=share * largest, err_msg=name)
+
+
 def assert_same(results, expected):
-    """Integers bit for bit, floats within 1e-4 of the largest value."""
+    """Integers bit for bit, floats by `assert_near`."""
     assert results.keys() == expected.keys()
     for name, wanted in expected.items():
         got = results[name].reshape(wanted.shape)
         if wanted.dtype.kind == "f":
-            np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max(), err_msg=name)
+            assert_near(got, wanted, name=name)
         else:
             np.testing.assert_array_equal(got, wanted, err_msg=name)

@@ -10,6 +10,7 @@ import lowerdeck
 from lowerdeck.graph import LoadOptions
 from lowerdeck.importers import espresso
 from support.environment import EXAMPLES, ROOT, missing, optional_module, sample, sample_names
+from support.tools import assert_near
 
 WITH_ANSWERS = sample_names("espresso/*/expected.npz")
 WITH_SHAPES = sample_names("espresso/**/model.espresso.shape")
@@ -75,7 +76,7 @@ def test_the_onnx_twin_is_an_equal_network(name):
     }
     session = runtime.InferenceSession(_script(ROOT / "scripts/onnx_twin.py").twin(model))
     for result, wanted in zip(session.run(list(expected), feeds), expected.values()):
-        np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max())
+        assert_near(result, wanted)
 
 
 def test_the_example_is_what_its_script_writes(tmp_path):

@@ -7,6 +7,7 @@ import lowerdeck
 from lowerdeck._conformance.batch import Prepared, execute
 from lowerdeck.graph.arrays import reinterpret_raw_bits
 from support.environment import sample, sample_names
+from support.tools import assert_near
 
 GROUPS = [
     "tosa/*/test.json",
@@ -33,10 +34,7 @@ def check_all(pattern, target):
         assert isinstance(results, dict), results
         for name, stored in expected.items():
             wanted = reinterpret_raw_bits(stored, results[name].dtype).astype(np.float64)
-            tolerance = 0 if results[name].dtype.kind in "biu" else 1e-4 * abs(wanted).max()
-            np.testing.assert_allclose(
-                results[name].astype(np.float64), wanted, 0, tolerance, err_msg=str(path)
-            )
+            assert_near(results[name], wanted, 0 if results[name].dtype.kind in "biu" else 1e-4, str(path))
 
 
 @pytest.mark.parametrize("pattern", [*GROUPS, "models/[!d]*/model.tosa"])
