@@ -7,6 +7,7 @@ Nothing here imports the compiler, except to read MLIR and to emit it.
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from ...graph import Error, InvalidModel, LoadOptions, Network, Survey, Unsuppor
 from ...graph.cutting import cut
 from . import files
 from .assemble import assemble
-from .census import multiply_adds, parameters, unsupported_parts
+from .census import multiply_adds, parameters, surplus_notes, unsupported_parts
 from .document import Document
 from .interface import OpenDimension, input_shapes, signature_of
 
@@ -51,7 +52,7 @@ def _network(document: Document, options: LoadOptions) -> Network:
     graph = assemble(document, input_shapes(document.main, options))
     if options.outputs:
         graph = cut(graph, options.outputs)
-    return Network("tosa", graph, signature_of(graph, document.main))
+    return Network("tosa", graph, replace(signature_of(graph, document.main), notes=surplus_notes(document)))
 
 
 def _survey(document: Document, options: LoadOptions) -> Survey:

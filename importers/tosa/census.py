@@ -38,6 +38,14 @@ def _why_missing(operator: Operator) -> str:
     return f"operator {operator.op!r} is not part of TOSA 1.0"
 
 
+def surplus_notes(document: Document) -> tuple[str, ...]:
+    names = [name for name, tensor in document.tensors() if tensor.copies > 1]
+    if not names:
+        return ()
+    place = f"{names[0]!r} and {len(names) - 1} more" if len(names) > 1 else repr(names[0])
+    return (f"constants store more data than their shapes hold; the surplus repeats the value (at {place})",)
+
+
 def parameters(document: Document) -> int:
     tensors = (tensor for _, tensor in document.tensors() if tensor.read and tensor.dtype is not DType.SHAPE)
     return sum(math.prod(size or 1 for size in tensor.shape or ()) for tensor in tensors)

@@ -20,6 +20,35 @@ def decode(data: np.ndarray, generation: Generation, shape: Shape, dtype: DType)
     return _unpacked(data[:size], bits, dtype.signless)[:count].reshape(shape)
 
 
+def copies_in(data: np.ndarray, generation: Generation, shape: Shape, dtype: DType) -> int:
+    """How many times `data` holds the declared value before its padding, or 0 if it holds other values too.
+
+    ExecuTorch declares a convolution's `weight_zp` with one element, and stores one for each channel.
+    """
+    count, bits = math.prod(shape), _stored_bits(dtype, generation)
+    if count < 1 or 8 * len(data) < 2 * count * bits:
+        return 1
+    units = _unpacked(data, 4, DType.INT4) if bits == 4 else data
+    width, padding = (count, 16) if bits == 4 else (count * bits // 8, 8)
+    is_same = (units[: len(units) // width * width].reshape(-1, width) == units[:width]).all(1)
+    copies = len(is_same) if is_same.all() else int(is_same.argmin())
+    rest = units[copies * width :]
+    if rest.any() or len(rest) >= padding:
+        return 0
+    return 1 if len(data) <= 8 and not data.any() else copies
+
+
+def decode_repeated(data: np.ndarray, generation: Generation, shape: Shape, dtype: DType) -> np.ndarray:
+    """As `decode`, for a tensor whose data may go on to repeat its value."""
+    size = (math.prod(shape) * _stored_bits(dtype, generation) + 7) // 8
+    copies = copies_in(data, generation, shape, dtype)
+    value = decode(data[:size] if copies > 1 else data, generation, shape, dtype)
+    # Values for a few channels fit where the padding should be.
+    if not copies and value.size == 1:
+        raise InvalidModel(f"{dtype}{list(shape)} is one value, but its {len(data)} bytes hold several")
+    return value
+
+
 def _stored_bits(dtype: DType, generation: Generation) -> int:
     if dtype is DType.BF16 and generation < Generation.RC0:
         return 32

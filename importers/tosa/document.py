@@ -22,6 +22,8 @@ class Tensor:
     read: Callable[[Shape, DType], np.ndarray] | None = None
     # The public name, if this is a variable.
     variable: str | None = None
+    # How many times over the file stores the value.
+    copies: int = 1
 
 
 @dataclass(frozen=True)

@@ -78,11 +78,13 @@ def _tensor(table: Table, generation: Generation, folder: Path) -> Tensor:
     if table.get("npy_filename"):
         read = partial(constants.from_side_file, folder, table["npy_filename"])
     elif len(data) or dtype is DType.SHAPE:
-        read = partial(constants.decode, data, generation)
+        read = partial(constants.decode_repeated, data, generation)
     if dtype is DType.SHAPE and not sizes:
         sizes = (1 if len(data) else 0,)
     variable = (table.get("variable_name") or table.get("name", "")) if table.get("variable") else None
-    return Tensor(None if table.get("is_unranked") else sizes, dtype, read, variable)
+    shape = tuple(size or 0 for size in sizes)
+    copies = constants.copies_in(data, generation, shape, dtype) if isinstance(dtype, DType) else 1
+    return Tensor(None if table.get("is_unranked") else sizes, dtype, read, variable, copies)
 
 
 def _operator(table: Table) -> Operator:

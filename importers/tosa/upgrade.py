@@ -245,6 +245,18 @@ def _slice(node: Pending) -> None:
         node.inputs[2] = node.scope.sizes("size", (end - start if n == -1 else n for n, start, end in axes))
 
 
+def _check_repeated_zero_point(node: Pending) -> None:
+    """Zero points for each channel that end in zeros look like one repeated value and its padding."""
+    declared = node.scope.declaration(node.inputs[4]) if len(node.inputs) == 5 else None
+    if declared and declared.copies > 1 and node.scope.value(node.inputs[4], "weight_zp").any():
+        weight = node.type(1).shape
+        channels = math.prod(weight[2:] if node.op == "DEPTHWISE_CONV2D" else weight[:1])
+        demand(
+            declared.copies >= channels,
+            f"weight_zp stores its value for only {declared.copies} of {channels} channels",
+        )
+
+
 def _transpose(node: Pending) -> None:
     if len(node.inputs) == 2:
         node.attributes["perms"] = tuple(node.integers(1, "perms"))
@@ -272,6 +284,7 @@ _OLDER: dict[str, Callable[[Pending], None]] = {
     "TRANSPOSE": _transpose,
 }
 _ANY_GENERATION: dict[str, Callable[[Pending], None]] = {
+    **dict.fromkeys(CONVOLUTIONS, _check_repeated_zero_point),
     "CAST": _cast,
     "CLAMP": _clamp,
     "RESCALE": _mark_unsigned,
