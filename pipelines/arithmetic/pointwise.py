@@ -132,7 +132,7 @@ RULES: dict[str, Callable[..., Num]] = {
     "tosa.reciprocal": lambda op, x: 1.0 / x,
     "tosa.rescale": quantised.rescale,
     "tosa.rsqrt": _math("rsqrt"),
-    "tosa.select": _plain(Num.select),
+    "tosa.select": lambda op, condition, x, y: condition.select(x, y),
     "tosa.sigmoid": _plain(transcendental.sigmoid),
     "tosa.sin": _plain(transcendental.sine),
     "tosa.sub": _plain(operator.sub),

@@ -11,6 +11,10 @@ _CONSTANT_ATTRIBUTE = {"tosa.const": "values", "tosa.const_shape": "values", "ar
 _WITHOUT_BUFFER = (DType.INT4, DType.INT48, DType.BF16, DType.FP8E4M3, DType.FP8E5M2)
 
 
+def is_constant(value: ir.Value) -> bool:
+    return isinstance(value, ir.OpResult) and value.owner.operation.name in _CONSTANT_ATTRIBUTE
+
+
 def constant_value(value: ir.Value) -> np.ndarray | None:
     if not isinstance(value, ir.OpResult):
         return None

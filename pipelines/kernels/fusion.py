@@ -13,6 +13,7 @@ from iree.compiler import ir
 
 from ...graph import DType
 from ..arithmetic.pointwise import RULES
+from ..ir.constants import is_constant
 from ..ir.ops import Op, type_of, users
 from .access import Access, broadcast, strided, through_view
 
@@ -150,7 +151,7 @@ class Fuser:
                 continue
             group.members[op.result] = op
             for value, _ in () if op.name in VIEWS else group.reads(op):
-                if value not in tried and not _is_constant(value):
+                if value not in tried and not is_constant(value):
                     tried.add(value)
                     if value in self._free:
                         heapq.heappush(waiting, (-self._order[value], self._free[value]))
@@ -200,16 +201,12 @@ class Fuser:
                     or op.operands[0] != value
                 ):
                     break
-                if op.output.dtype.bits > op.input.dtype.bits or not all(map(_is_constant, op.operands[1:])):
+                if op.output.dtype.bits > op.input.dtype.bits or not all(map(is_constant, op.operands[1:])):
                     break
                 chain.append(op)
                 value = op.result
             for op in chain:
                 del group.members[op.result]
-
-
-def _is_constant(value: ir.Value) -> bool:
-    return isinstance(value, ir.OpResult) and value.owner.operation.name in ("tosa.const", "arith.constant")
 
 
 def _only_read_in_registers(group: Group, value: ir.Value) -> bool:

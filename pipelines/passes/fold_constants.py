@@ -1,47 +1,83 @@
-"""Fold layout ops and exact widenings of constants, so that weights reach the later passes as constants."""
+"""Ops whose operands are all constant become constants, so that no kernel repeats their work at each call."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Collection
 
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType
-from ..ir.constants import tensor_constant
-from ..ir.ops import Op, Rule, operations, rewrite
+from ..ir.constants import constant_value, is_constant, tensor_constant
+from ..ir.known import TargetDependent
+from ..ir.ops import Op, operations, rewrite, type_of, users
+from ..windows import multiply_adds
+from .constant_rules import CONSTANT_RULES
 
 _HAS_EFFECTS = ("tosa.variable", "tosa.variable_write", "tosa.yield", "tosa.cond_if", "tosa.while_loop")
+# A result may hold this many elements more than its operands do: 256 KB of f32, which a cache holds.
+_MOST_GROWTH = 1 << 16
+# About a second of numpy's integer products, and of a Python loop over a window.
+_MOST_MULTIPLY_ADDS = 1 << 28
+_MOST_TAPS = 1 << 16
+
+Values = dict[ir.Value, np.ndarray]
 
 
-def _folding(function: Callable[[Op, np.ndarray], np.ndarray | None]) -> Rule:
-    def rule(op: Op) -> ir.Value | None:
-        values = op.constant(0)
-        folded = None if values is None else function(op, values)
-        return None if folded is None else tensor_constant(folded, op.output.dtype)
+class _FoldedOp(Op):
+    """An op some of whose operands are folded, but not yet written into the module."""
 
-    return rule
+    def __init__(self, operation: ir.Operation, folded: Values) -> None:
+        super().__init__(operation)
+        self._folded = folded
 
-
-def _slice(op: Op, values: np.ndarray) -> np.ndarray:
-    return values[tuple(slice(start, start + size) for start, size in zip(op.sizes(1), op.output.shape))]
-
-
-def _cast(op: Op, values: np.ndarray) -> np.ndarray | None:
-    return values.astype(np.float32) if op.input.dtype.is_float and op.output.dtype is DType.FP32 else None
+    def constant(self, position: int) -> np.ndarray | None:
+        operand = self.operands[position]
+        return self._folded[operand] if operand in self._folded else constant_value(operand)
 
 
-def fold_constants(module: ir.Module) -> None:
-    rewrite(
-        module,
-        {
-            "tosa.identity": lambda op: op.operands[0],
-            "tosa.cast": _folding(_cast),
-            "tosa.reshape": _folding(lambda op, values: values.reshape(op.output.shape)),
-            "tosa.reverse": _folding(lambda op, values: np.flip(values, op["axis"])),
-            "tosa.slice": _folding(_slice),
-            "tosa.transpose": _folding(lambda op, values: values.transpose(op["perms"])),
-        },
-    )
+def fold_constants(module: ir.Module, keep: Collection[ir.Value] = ()) -> None:
+    """The ops that give the values in `keep` stay, and so do all that follow from them."""
+    rewrite(module, {"tosa.identity": lambda op: op.operands[0]})
     remove_dead_ops(module)
+    everything = operations(module.operation)
+    stored = sum(_elements(value) for op in everything for value in op.results if is_constant(value))
+    # MLIR never frees a constant, so only the last value of a chain is written.
+    folded: Values = {}
+    readers_left: dict[ir.Value, int] = {}
+    for operation in everything:
+        if operation.name not in CONSTANT_RULES or operation.result in keep:
+            continue
+        op = _FoldedOp(operation, folded)
+        if not all(v in folded or is_constant(v) for v in op.operands) or _is_too_costly(op, stored):
+            continue
+        try:
+            with np.errstate(all="ignore"):
+                folded[op.result] = CONSTANT_RULES[op.name](op, *map(op.constant, range(len(op.operands))))
+        except TargetDependent:
+            continue
+        readers_left[op.result] = len(users(op.result))
+        for operand in filter(readers_left.__contains__, op.operands):
+            readers_left[operand] -= 1
+            if not readers_left[operand]:
+                del folded[operand]
+    for value, array in folded.items():
+        with ir.InsertionPoint(value.owner), value.owner.location:
+            value.replace_all_uses_with(tensor_constant(array, type_of(value).dtype))
+    remove_dead_ops(module)
+
+
+def _elements(value: ir.Value) -> int:
+    return math.prod(value.type.shape) if isinstance(value.type, ir.RankedTensorType) else 0
+
+
+def _is_too_costly(op: Op, stored: int) -> bool:
+    """`stored` counts the elements of the module's own constants, so that a chain cannot keep doubling."""
+    read = sum(map(_elements, set(op.operands)))
+    taps = op.get("kernel") or (type_of(op.operands[1]).shape[1:-1] if "conv" in op.name else ())
+    return (
+        op.output.size > min(read, stored) + _MOST_GROWTH
+        or math.prod(taps) > _MOST_TAPS
+        or max(multiply_adds(op), op.output.size * math.prod(op.get("kernel", (0,)))) > _MOST_MULTIPLY_ADDS
+    )
 
 
 def remove_dead_ops(module: ir.Module) -> None:
