@@ -11,6 +11,7 @@ from tosa_tools.runner.tosa_test_runner import TosaTestRunner
 
 from ._conformance.batch import Settings, execute, prepare
 from ._conformance.cases import Case
+from ._conformance.causes import refusal_verdict
 from ._conformance.judging import write_result
 from .graph import Error, InvalidModel, UndefinedResult
 
@@ -22,20 +23,21 @@ _SWITCHES = ("no-kernels", "constants-as-inputs")
 class TosaSUTRunner(TosaTestRunner):
     def runTestGraph(self) -> tuple[Any, str | None]:
         codes = TosaTestRunner.TosaGraphResult
+        case = Case(self.testName, self.testDirPath, self.testDesc)
         try:
-            self._write_results()
+            self._write_results(case)
         except InvalidModel as error:
-            return codes.TOSA_ERROR, str(error)
+            status, detail = refusal_verdict(case, str(error)) if case.is_negative else ("pass", str(error))
+            return codes.TOSA_ERROR if status == "pass" else codes.OTHER_ERROR, detail
         except UndefinedResult as error:
             return codes.TOSA_UNPREDICTABLE, str(error)
         except Error as error:
             return codes.OTHER_ERROR, str(error)
         return codes.TOSA_VALID, None
 
-    def _write_results(self) -> None:
+    def _write_results(self, case: Case) -> None:
         target = next((word for word in self.runnerArgs if word not in _SWITCHES), "cpu")
         settings = Settings((target,), _SWITCHES[0] not in self.runnerArgs, _SWITCHES[1] in self.runnerArgs)
-        case = Case(self.testName, self.testDirPath, self.testDesc)
         test = prepare(case, settings)
         if case.is_negative:
             return

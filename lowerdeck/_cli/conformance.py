@@ -52,7 +52,8 @@ def conformance(
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
     ] = None,
     resume: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Keep a journal, and skip the tests it has as passed.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Keep a journal, and skip unchanged tests that passed."),
     ] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     as_json: Json = False,
@@ -101,7 +102,7 @@ def _run(
     from .._conformance import scheduling
     from .._conformance.records import Journal
 
-    journal = Journal(resume, settings) if resume else None
+    journal = Journal(resume, settings, cases) if resume else None
     known = journal.passes() if journal else {}
     pending = [case for case in cases if any((case.name, target) not in known for target in settings.targets)]
     in_flight = jobs or (_CLUSTER_BATCHES if scheduler else usable_cores())

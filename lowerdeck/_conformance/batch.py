@@ -12,6 +12,7 @@ from .._model import Model, load
 from ..graph import Error, InvalidModel, UndefinedResult
 from ..runtime.session import Session
 from .cases import Case
+from .causes import refusal_verdict
 from .judging import Judge, NoJudge
 from .merging import merge, merged_name, with_constants_as_inputs
 
@@ -104,8 +105,10 @@ def _prepared_or_verdict(case: Case, settings: Settings) -> Prepared | tuple[str
         return "fail", str(error)
     try:
         prepared = prepare(case, settings)
+    except InvalidModel as error:
+        return refusal_verdict(case, str(error)) if case.is_negative else ("fail", str(error))
     except Error as error:
-        return "pass" if case.is_negative and isinstance(error, InvalidModel) else "fail", str(error)
+        return "fail", str(error)
     return ("fail", "the invalid graph was accepted") if case.is_negative else prepared
 
 

@@ -3,7 +3,9 @@
 import fnmatch
 import hashlib
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +47,23 @@ class Case:
         stated = self.section("test_details").get("operator")
         named = (op for op in (*TYPE_RULES, *_OTHER_OPS) if self.folder.name.upper().startswith(op))
         return str(stated or max(named, key=len, default="other"))
+
+    @property
+    def error_name(self) -> str:
+        """The ERROR_IF that a negative test breaks, if it says so."""
+        in_folder = re.search(r"_ERRORIF_([A-Za-z0-9]+)", self.folder.name)
+        return str(self.section("test_details").get("ERRORIF") or (in_folder[1] if in_folder else ""))
+
+    def digest(self) -> str:
+        """Of the name and content of every file that the test could read."""
+        contents = []
+        for path in sorted(self.folder.rglob("*")):
+            with suppress(OSError):
+                if path.is_file():
+                    with path.open("rb") as file:
+                        content = hashlib.file_digest(file, "sha256").hexdigest()
+                    contents.append((path.relative_to(self.folder).as_posix(), content))
+        return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
 
     @property
     def profiles(self) -> list[str]:

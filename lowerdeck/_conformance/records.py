@@ -16,10 +16,11 @@ _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class Journal:
-    """One JSON line for each outcome. Passes under the same settings are not run again."""
+    """One JSON line for each outcome. Passes of the same files under the same settings are not run again."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: Settings, cases: Iterable[Case]) -> None:
         self._path = path
+        self._digests = {case.name: case.digest() for case in cases}
         self._mode = {"kernels": settings.kernels, "constants_as_inputs": settings.constants_as_inputs}
 
     def passes(self) -> dict[tuple[str, str], Outcome]:
@@ -32,17 +33,21 @@ class Journal:
                 entry = json.loads(line)
             except ValueError:  # The run was killed in mid-line.
                 continue
-            if entry.get("mode") == self._mode and entry.get("status") == "pass":
-                key = str(entry["test"]), str(entry.get("target"))
-                passed[key] = Outcome(*key, "pass")
+            test = str(entry["test"])
+            is_same_test = test in self._digests and entry.get("digest") == self._digests[test]
+            if is_same_test and entry.get("mode") == self._mode:
+                key = test, str(entry.get("target"))
+                passed.pop(key, None)
+                if entry.get("status") == "pass":
+                    passed[key] = Outcome(*key, "pass")
         return passed
 
     def add(self, outcomes: Iterable[Outcome]) -> None:
         try:
             with self._path.open("a") as file:
-                file.writelines(
-                    f"\n{json.dumps(asdict(outcome) | {'mode': self._mode})}" for outcome in outcomes
-                )
+                for outcome in outcomes:
+                    entry = asdict(outcome) | {"mode": self._mode, "digest": self._digests[outcome.test]}
+                    file.write(f"\n{json.dumps(entry)}")
         except OSError as error:
             raise InvalidInput(f"cannot write {self._path}: {error.strerror}") from None
 

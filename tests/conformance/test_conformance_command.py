@@ -11,6 +11,7 @@ import pytest
 
 from lowerdeck._conformance import batch, judging, scheduling
 from lowerdeck._conformance.cases import Selection, find_cases
+from lowerdeck._conformance.causes import CAUSES
 from lowerdeck.graph import BackendError
 from support.environment import optional_module, sample
 from support.tosa_graphs import GraphBuilder
@@ -54,9 +55,36 @@ def test_verdicts_junit_and_resumption(suite, tmp_path):
     ]
     assert conformance(*options) == (1, 4, ["add_wrong"])
     assert len(ElementTree.parse(tmp_path / "out.xml").findall(".//failure")) == 1
-    (suite / "add_a/x.json").unlink()
     (suite / "add_wrong/y.json").write_bytes((suite / "add_b/y.json").read_bytes())
-    assert conformance(*options) == (0, 4, [])
+    (suite / "add_a/test.json").unlink()
+    (suite / "add_invalid/test.json").write_text("garbage")
+    assert conformance(*options) == (1, 4, ["add_a", "add_invalid"])
+    assert (tmp_path / "journal").read_text().count('"add_b"') == 1
+
+
+def test_a_journal_without_digests_opens_and_its_tests_run_again(suite, tmp_path):
+    (tmp_path / "journal").write_text(
+        '\n{"test": "add_wrong", "target": "numpy", "status": "pass", "detail": "", '
+        '"mode": {"kernels": true, "constants_as_inputs": false}}'
+    )
+    assert conformance(suite, "--target=numpy", "--resume", tmp_path / "journal") == (1, 4, ["add_wrong"])
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [("BroadcastShapesMismatch", "pass"), ("RankMismatch", "fail"), ("NotYetInvented", "unjudged")],
+)
+def test_a_negative_test_must_be_refused_for_its_own_reason(suite, name, status):
+    (case,) = find_cases(suite / "add_invalid")
+    case.description["test_details"] = {"ERRORIF": name}
+    assert batch.run_batch([case], ON_ORACLE)[0].status == status
+    (case.folder / "test.json").write_text("garbage")
+    assert batch.run_batch([case], ON_ORACLE)[0].status == "fail"
+
+
+def test_every_error_name_of_arms_generator_has_a_cause():
+    names = optional_module("tosa_tools.generator.tosa_error_if").ErrorIf
+    assert {name for name in vars(names) if name[0].isupper()} == CAUSES.keys()
 
 
 def test_selection(suite):
