@@ -14,7 +14,7 @@ from .folding import fold
 from .layer import GUESS, Blob, K, Layer, Result, ShapesUnknown
 from .magnitudes import Magnitudes
 from .rules import CONTROL_FLOW, PREPROCESS, RULES
-from .source import Entry, Source, five_axes, with_rank
+from .source import Entry, Source, derived_name, five_axes, with_rank
 from .weights import RandomWeights, Weights
 
 # Enough for any arithmetic on shapes.
@@ -73,7 +73,7 @@ class Walk:
             finding.error = type(error)(f"image input {name!r}: {error}")
             return
         if settings.scale != 1 or any(bias):
-            scaled = self._preprocessed[name] = f"{name},scaled"
+            scaled = self._preprocessed[name] = derived_name(name, "scaled", self._source.description)
             self.blobs[scaled] = self.blobs[name]
             self._add_node(
                 Node(PREPROCESS, name, (name,), (scaled,), {"scale": settings.scale, "bias": bias})

@@ -67,7 +67,8 @@ def _recurrence(operands: Sequence[ir.Value], gates: Sequence[str], cell_clip: f
     types = [operand.type for operand in operands]
     module_body = ir.InsertionPoint.current.block.owner.parent.regions[0].blocks[0]
     with ir.InsertionPoint(module_body):
-        name = f"lstm_{len(module_body.operations) - 1}"
+        # Kernels share this namespace, and their names end in an underscore and a number.
+        name = f"layer.lstm.{len(module_body.operations) - 1}"
         function = func.FuncOp(name, (types, [_f32(y_shape), *types[2:]]), visibility="private")
     function.attributes["lowerdeck.layer"] = ir.StringAttr.get("lstm")
     function.attributes["lowerdeck.gates"] = ir.ArrayAttr.get([ir.StringAttr.get(gate) for gate in gates])

@@ -77,8 +77,9 @@ def read_source(net: Path) -> Source:
     version = document.get("format_version", _FORMAT_VERSIONS[0])
     if version not in _FORMAT_VERSIONS:
         raise Unsupported(f"format_version {version!r} is unknown; 200 and 300 are read")
-    entries = _single_assignment([_entry(index, layer) for index, layer in enumerate(layers)])
+    written = [_entry(index, layer) for index, layer in enumerate(layers)]
     description = read_folder_description(net.parent)
+    entries = _single_assignment(written, description)
     inputs = _inputs(entries, description)
     unknown = sorted(document.keys() - _NET_KEYS - _HARMLESS_NET_KEYS)
     return Source(
@@ -122,8 +123,16 @@ def _entry(index: int, layer: object) -> Entry:
     return Entry(kind, name, bottoms, tops, fields)
 
 
-def _single_assignment(entries: list[Entry]) -> tuple[Entry, ...]:
-    """Where layers write one blob in turn, the last keeps its name. No blob's name has a comma."""
+def derived_name(blob: str, role: int | str, description: Description) -> str:
+    """A name that the model cannot have. No layer's blob has a comma, though an unread input may."""
+    name = f"{blob},{role}"
+    while name in description.inputs:
+        name += ","
+    return name
+
+
+def _single_assignment(entries: list[Entry], description: Description) -> tuple[Entry, ...]:
+    """Where layers write one blob in turn, the last keeps its name."""
     writes_left = Counter(top for entry in entries for top in entry.tops)
     current: dict[str, str] = {}
     renamed = []
@@ -132,7 +141,7 @@ def _single_assignment(entries: list[Entry]) -> tuple[Entry, ...]:
         tops = []
         for top in entry.tops:
             writes_left[top] -= 1
-            current[top] = f"{top},{writes_left[top]}" if writes_left[top] else top
+            current[top] = derived_name(top, writes_left[top], description) if writes_left[top] else top
             tops.append(current[top])
         renamed.append(replace(entry, bottoms=bottoms, tops=tuple(tops)))
     return tuple(renamed)

@@ -7,7 +7,7 @@ from support.devices import need_kernels
 from support.espresso_nets import Net
 
 
-def add_lstm(net, hidden, steps, batch, directions, weight_type):
+def add_lstm(net, hidden, steps, batch, directions, weight_type, forward_gate=2):
     shapes = {"W_x": (4 * hidden, 3), "W_h": (4 * hidden, hidden), "b": (4 * hidden,)}
     weights = {
         key + "_reverse" * direction: net.blob((net.normal(*shape) / np.sqrt(shape[-1])).astype(weight_type))
@@ -21,7 +21,7 @@ def add_lstm(net, hidden, steps, batch, directions, weight_type):
         tops=1 + 2 * directions,
         input_size=3,
         hidden_size=hidden,
-        internal_nonlinearity_type=2,
+        internal_nonlinearity_type=forward_gate,
         internal_nonlinearity_bidir_type=2,
         encoder_bidirectional_mode=directions - 1,
         encoder_output_sequence=1,
@@ -31,6 +31,8 @@ def add_lstm(net, hidden, steps, batch, directions, weight_type):
 
 def test_the_kernel_equals_the_oracle(tmp_path):
     net = Net()
+    # With two kinds of gate this one keeps its portable function, whose name no kernel's may take.
+    add_lstm(net, 2, 3, 1, 2, np.float32, forward_gate=3)
     add_lstm(net, 8, 1, 1, 1, np.float32)
     add_lstm(net, 13, 5, 3, 2, np.float16)
     add_lstm(net, 64, 4, 1, 2, np.float16)
