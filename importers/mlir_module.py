@@ -50,7 +50,9 @@ def located(name: str) -> ir.Location:
 @contextmanager
 def new_module() -> Iterator[ir.Module]:
     """A module in a context of its own, with the insertion point at its end."""
-    with ir.Context(), located("main"):
+    with ir.Context() as context, located("main"):
+        # The child of a fork may inherit the context, and freeing it would wait for its threads.
+        context.enable_multithreading(False)
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
             yield module

@@ -86,6 +86,7 @@ def describe_artifact(module: ir.Module, options: CompileOptions) -> None:
     work = sum(multiply_adds(Op(op)) for op in operations(module.operation) if op.name.startswith("tosa."))
     is_tuned = options.kernels and bool(options.isa or options.target.gpu)
     build = {"targets": [options.target.name], "kernels": is_tuned, "multiply_adds": work}
+    build["has_variables"] = any(op.operation.name == "tosa.variable" for op in module.body.operations)
     main = ir.SymbolTable(module.operation)["main"]
     write_reflection(main, "format", str(ARTIFACT_FORMAT))
     write_reflection(main, "build", json.dumps(build | {"dispatches": finishing.BLANK_COUNT}))

@@ -1,5 +1,6 @@
 """Arrays that stay on a session's device from one call to the next."""
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from ..graph import BackendError, DType, InvalidInput, TensorSpec, Unsupported
 from ..graph.arrays import fit_inputs, has_narrower_range
-from .devices import Device
+from .devices import Device, immortal
 from .probes import finish_cuda_work
 from .transfers import DEVICE_ERRORS, Copier, device_view, download, element_type, upload
 
@@ -31,11 +32,26 @@ class DeviceArray:
         self.shape, self.dtype = spec.shape, spec.dtype
         self._spec, self._view = spec, view
         self._found, self._device, self._session = session._found, session._device, session
+        self._process = os.getpid()
+
+    def __del__(self) -> None:
+        """After a fork the buffer is the parent's to free."""
+        if self._process != os.getpid():
+            immortal(self._view)
+
+    def _check_process(self) -> None:
+        if self._found.kind != "cpu" and self._process != os.getpid():
+            raise InvalidInput(
+                f"this array is on {self._found.id} of the parent process; take np.asarray before a fork"
+            )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("an array on a device reaches the host only by a copy")
+        self._check_process()
         try:
+            if self._found.kind == "cpu":
+                return np.array(np.ndarray(self.shape, self.dtype, self._view.map()), dtype)
             return np.asarray(download(self._device, self._spec, self._view), dtype)
         except DEVICE_ERRORS as error:
             raise BackendError(f"{self._found.name} failed: {error}") from None
@@ -49,6 +65,7 @@ class DeviceArray:
             raise Unsupported(
                 f"IREE offers no DLPack for {self._spec.element} on {self._found.kind}; use np.asarray"
             )
+        self._check_process()
         view = iree.HalBufferView(self._view.get_buffer(), self.shape, _dlpack_element(self._spec))
         return self._device.create_dlpack_capsule(view, *self.__dlpack_device__())
 

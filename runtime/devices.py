@@ -35,9 +35,14 @@ _INSTALL_HINT = {
 _WORKER_SPIN_MICROSECONDS = 50
 _LINGER_SECONDS = 0.5
 
+_USE_SPAWN = 'start the process with multiprocessing\'s "spawn" or "forkserver" method'
+
 _opening = threading.RLock()
 _open_gpus: dict[str, iree.HalDevice] = {}
 _users: Counter[str] = Counter()
+# The kinds whose drivers this process has started, and those that were started before a fork made it.
+_started: set[str] = set()
+_started_by_parent: set[str] = set()
 _Native = TypeVar("_Native")
 
 
@@ -73,7 +78,7 @@ class Device:
         return chips.shortfalls(self.facts, chip) + [f"loops of {longest_loop:,} rounds"] * stops_early
 
 
-def _immortal(native: _Native) -> _Native:
+def immortal(native: _Native) -> _Native:
     """IREE crashes if a buffer outlives its device, and Python frees things in any order at exit."""
     _binding.disable_leak_checker()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
@@ -82,7 +87,7 @@ def _immortal(native: _Native) -> _Native:
 
 @cache
 def vm_instance() -> iree.VmInstance:
-    return _immortal(iree.VmInstance())
+    return immortal(iree.VmInstance())
 
 
 def usable_cores() -> int:
@@ -95,7 +100,8 @@ def missing_cpu_features(level: str) -> list[str]:
 
 @cache
 def _gpu_driver(kind: str) -> iree.HalDriver:
-    return _immortal(_binding.create_hal_driver(kind))
+    _started.add(kind)
+    return immortal(_binding.create_hal_driver(kind))
 
 
 @cache
@@ -231,11 +237,36 @@ def device_for(target: str, selector: str | None = None, longest_loop: int = 0) 
 
 def open_device(device: Device, threads: int, user: object) -> iree.HalDevice:
     """Whatever holds a buffer of the device must keep `user` alive."""
+    if device.kind == "cuda" and "cuda" in _started_by_parent:
+        raise NoDevice(f"CUDA cannot be used after a fork, since the parent had started it; {_USE_SPAWN}")
     with _opening:
         try:
             return _open_cpu(threads) if device.kind == "cpu" else _open_gpu(device, user)
         except (RuntimeError, ValueError, IndexError) as error:
-            raise BackendError(f"cannot open {device.name}: {error}") from None
+            hint = f"; after a fork, {_USE_SPAWN}" if device.kind in _started_by_parent else ""
+            raise BackendError(f"cannot open {device.name}: {error}{hint}") from None
+
+
+def forget_devices() -> None:
+    """In the child of a fork. The parent's devices stay open, since closing waits for their threads."""
+    global _opening
+    _opening = threading.RLock()
+    _started_by_parent.update(_started)
+    _open_cpu.cache_clear()
+    _gpu_driver.cache_clear()
+    _open_gpus.clear()
+    _users.clear()
+    if _started:
+        _skip_inherited_exit_handlers()
+
+
+def _skip_inherited_exit_handlers() -> None:
+    """Mesa's joins the parent's threads, and hangs or crashes. Python's own, and later ones, still run."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        # The last to be registered runs first, and gets the exit status as its first argument.
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 @cache
@@ -247,20 +278,22 @@ def _open_cpu(threads: int) -> iree.HalDevice:
         )
     driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
     # Without the cache, each call would get its temporaries from the system and have them zeroed.
-    return _immortal(driver.create_default_device(["caching"]))
+    return immortal(driver.create_default_device(["caching"]))
 
 
 def _open_gpu(device: Device, user: object) -> iree.HalDevice:
     if device.id not in _open_gpus:
-        _open_gpus[device.id] = _immortal(_gpu_driver(device.kind).create_device(device.driver_id))
+        _open_gpus[device.id] = immortal(_gpu_driver(device.kind).create_device(device.driver_id))
     _users[device.id] += 1
     if device.rank() == _BEST_FIRST.index("software"):
-        weakref.finalize(user, _leave_soon, device.id).atexit = False
+        weakref.finalize(user, _leave_soon, device.id, os.getpid()).atexit = False
     return _open_gpus[device.id]
 
 
-def _leave_soon(device_id: str) -> None:
+def _leave_soon(device_id: str, process: int) -> None:
     """Not at once: the user's buffers are freed only after this call, and they must go first."""
+    if process != os.getpid():
+        return
     timer = threading.Timer(_LINGER_SECONDS, _leave, [device_id])
     timer.daemon = True
     with suppress(RuntimeError):

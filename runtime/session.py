@@ -13,7 +13,8 @@ from ..graph import BackendError, InvalidInput, TensorSpec
 from ..graph.signature import STANDING_ENTRY
 from .artifact import Artifact, read_artifact
 from .device_arrays import DeviceArray, on_device
-from .devices import device_for, open_device, usable_cores, vm_instance
+from .devices import device_for, immortal, open_device, usable_cores, vm_instance
+from .forks import follow_forks
 from .gpu_call import GpuCall
 from .host_call import HostCall
 from .threaded_context import ThreadedContext
@@ -45,24 +46,18 @@ class Session:
         self._module, self._signature = artifact._module, artifact._signature
         self._threads = threads or _default_threads(artifact._build["multiply_adds"])
         self._found = device_for(artifact.target, device, artifact._build.get("longest_loop", 0))
-        self._device = open_device(self._found, self._threads, self)
         self._main = self._module.lookup_function("main")
-        self._lock = threading.Lock()
         self._on_host = self._found.kind == "cpu"
-        self.reset()
-
         self._had_choice = len(artifact._build["targets"]) > 1
-        try:
-            entry = self._module.lookup_function(STANDING_ENTRY)
-            self._call: HostCall | GpuCall = (
-                HostCall(self._device, self._signature, entry)
-                if self._on_host
-                else GpuCall(self._device, self._signature)
-            )
-        except DEVICE_ERRORS as error:
-            raise BackendError(
-                f"{self._found.name} has no room for the inputs and results: {error}"
-            ) from None
+        # Artifacts from before this key was written may have variables.
+        self._has_variables = artifact._build.get("has_variables", True)
+        self._lock = threading.Lock()
+        # A fork takes the device away again.
+        self._is_open = False
+        # Since the variables last had their initial values.
+        self._has_run = False
+        follow_forks(self)
+        self.reset()
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -85,16 +80,53 @@ class Session:
     def reset(self) -> None:
         """Give the graph's variables their initial values again."""
         with self._lock:
-            try:
-                hal = iree.create_hal_module(vm_instance(), self._device)
-                context = ThreadedContext if self._on_host and self._threads > 1 else iree.VmContext
-                self._context = context(vm_instance(), [hal, self._module])
-            except DEVICE_ERRORS as error:
-                raise BackendError(f"{self._found.name} cannot load the artifact: {error}") from None
+            self._restart()
+
+    def _restart(self) -> None:
+        if not self._is_open:
+            self._device = open_device(self._found, self._threads, self)
+        try:
+            hal = iree.create_hal_module(vm_instance(), self._device)
+            context = ThreadedContext if self._on_host and self._threads > 1 else iree.VmContext
+            self._context = context(vm_instance(), [hal, self._module])
+        except DEVICE_ERRORS as error:
+            raise BackendError(f"{self._found.name} cannot load the artifact: {error}") from None
+        if not self._is_open:
+            self._call = self._new_call()
+        self._is_open, self._has_run = True, False
+
+    def _new_call(self) -> HostCall | GpuCall:
+        try:
+            if self._on_host:
+                return HostCall(self._device, self._signature, self._module.lookup_function(STANDING_ENTRY))
+            return GpuCall(self._device, self._signature)
+        except DEVICE_ERRORS as error:
+            raise BackendError(
+                f"{self._found.name} has no room for the inputs and results: {error}"
+            ) from None
+
+    def _inherit(self, was_idle: bool) -> None:
+        """In the child of a fork. Only an idle session without threads of its own goes on as it is."""
+        self._lock = threading.Lock()
+        if not (was_idle and self._threads == 1):
+            # Freeing these could wait for threads that are gone, or free memory on the parent's GPU.
+            immortal(dict(vars(self)))
+            self._is_open = False
+
+    def _reopen(self) -> None:
+        if self._has_variables and self._has_run:
+            raise InvalidInput(
+                "this session's variables did not survive the fork; call reset() to start from their initial "
+                "values, or fork an idle CPU session with threads=1, which keeps them"
+            )
+        self._restart()
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The results, as plain arrays that outlive the session."""
         with self._lock:
+            if not self._is_open:
+                self._reopen()
+            self._has_run = True
             try:
                 return self._call.run(self._context, self._main, inputs)
             except DEVICE_ERRORS as error:
@@ -102,6 +134,10 @@ class Session:
 
     def upload(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
         """The inputs on the device, for any number of calls to `run_on_device`."""
+        if not self._is_open:
+            with self._lock:
+                if not self._is_open:
+                    self._reopen()
         try:
             return on_device(self, inputs)
         except DEVICE_ERRORS as error:
@@ -111,6 +147,7 @@ class Session:
         """Like `run`, but the results stay on the device, and inputs already there are not copied."""
         arguments, results = self._arguments(inputs), iree.VmVariantList(len(self.outputs))
         with self._lock:
+            self._has_run = True
             try:
                 self._context.invoke(self._main, arguments, results)
             except DEVICE_ERRORS as error:
@@ -126,6 +163,7 @@ class Session:
     def _without_transfers(self, inputs: Mapping[str, Any]) -> Callable[[], None]:
         """A call with its inputs already on the device and its results left there, for timing."""
         arguments, results = self._arguments(inputs), iree.VmVariantList(len(self.outputs))
+        self._has_run = True
         return lambda: self._context.invoke(self._main, arguments, results)
 
 

@@ -13,6 +13,8 @@ from . import options
 from .inputs import ArrayFiles
 from .output import describe_specs, print_json, print_table, say
 
+_INTERNAL_FACTS = ("targets", "longest_loop", "has_variables")
+
 
 def inspect(
     path: options.ModelOrArtifact,
@@ -61,7 +63,7 @@ def _artifact_facts(path: Path) -> dict[str, Any]:
         "version": str(ARTIFACT_FORMAT),
         "target": artifact.target,
         **_signature_facts(artifact._signature),
-        **{key: value for key, value in artifact._build.items() if key not in ("targets", "longest_loop")},
+        **{key: value for key, value in artifact._build.items() if key not in _INTERNAL_FACTS},
         "notes": list(artifact._signature.notes),
     }
 

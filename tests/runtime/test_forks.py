@@ -1,0 +1,27 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lowerdeck.graph import NoDevice
+from lowerdeck.runtime import devices
+from support.devices import need_vulkan
+from support.environment import ROOT
+
+
+@pytest.mark.parametrize(("scenario", "target"), [("idle", "cpu"), ("busy", "cpu"), ("idle", "vulkan")])
+def test_sessions_after_a_fork(scenario, target):
+    if target == "vulkan":
+        need_vulkan()
+    program = [sys.executable, Path(__file__).with_name("fork_program.py"), scenario, target]
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(program, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+
+
+def test_cuda_that_the_parent_started_is_refused(monkeypatch):
+    monkeypatch.setattr(devices, "_started_by_parent", {"cuda"})
+    with pytest.raises(NoDevice, match="spawn"):
+        devices.open_device(devices.Device("cuda", "card", "cuda:sm_80", 1), 1, object())
