@@ -45,6 +45,8 @@ TEXT_BYTES = Limit("LOWERDECK_MAX_TEXT_BYTES", 1 << 30, "bytes")
 # An Espresso network's description holds no weights: real ones stay under a few megabytes.
 NET_BYTES = Limit("LOWERDECK_MAX_NET_BYTES", 64 << 20, "bytes")
 UNPACKED_BYTES = Limit("LOWERDECK_MAX_UNPACKED_BYTES", 1 << 30, "unpacked bytes")
+# Phone cameras reach 200 megapixels.
+IMAGE_PIXELS = Limit("LOWERDECK_MAX_IMAGE_PIXELS", 256 << 20, "pixels")
 # Nested graphs and JSON are read by recursion.
 NESTING = Limit("LOWERDECK_MAX_NESTING", 64, "levels", ceiling=100)
 # The oracle adds axes of its own, and numpy has 64.

@@ -1,24 +1,31 @@
-"""PNG and JPEG files as inputs, PNG files as outputs, and a classifier's best classes."""
+"""Image files as inputs, PNG files as outputs, and a classifier's best classes."""
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from .graph import DType, InvalidInput, TensorSpec
+from .graph import DType, Error, InvalidInput, TensorSpec, Unsupported
 from .graph.arrays import without_unit_axes
 from .graph.errors import blaming
 from .graph.files import read_file
-from .graph.limits import TEXT_BYTES
+from .graph.limits import IMAGE_PIXELS, TEXT_BYTES
+from .graph.text import decode
 
-_MAGIC = (b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MODE_NAMES = {"L": "gray", "1": "black and white", "P": "a palette", "I;16": "16-bit gray"}
-_DAMAGE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning)
+# Pillow hands EPS to Ghostscript, and an IPTC file may wrap one.
+_READ_BY_OUTSIDE_PROGRAMS = ("EPS", "IPTC")
+# Larger JPEGs take seconds to decode whole, so their decoder shrinks them, to no less than a multiple of
+# the input's size. The resize then still averages over enough pixels.
+_MOST_PIXELS_DECODED_WHOLE = 90_000_000
+_DRAFT_MARGIN = 4
+_NOT_LABELS = "labels must be UTF-8 or UTF-16 text, one a line; save the file as UTF-8"
 
 
 @dataclass(frozen=True)
@@ -48,12 +55,36 @@ def takes_image(spec: TensorSpec) -> bool:
     return _frame(spec) is not None
 
 
-def is_image_file(path: Path) -> bool:
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """Under our limit in place of Pillow's, which it also applies to the frames and tiles inside a file."""
+    pillows_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, IMAGE_PIXELS.value
     try:
-        with path.open("rb") as file:
-            return path.is_file() and file.read(8).startswith(_MAGIC)
+        with warnings.catch_warnings(action="ignore"):
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            with Image.open(path) as image:
+                yield image
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise Unsupported(f"the image is over {IMAGE_PIXELS}") from None
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # Each of Pillow's readers fails in its own way.
+        raise InvalidInput(f"cannot read the image: {error}") from error
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillows_limit
+
+
+def is_image_file(path: Path) -> bool:
+    """Damaged and oversized images count. Some formats have no signature, so try other readers first."""
+    try:
+        if not path.is_file():
+            return False
+        with _opened(path):
+            return True
     except OSError:
         return False
+    except Error as error:
+        return not isinstance(error.__cause__, UnidentifiedImageError | PermissionError)
 
 
 @dataclass(frozen=True)
@@ -68,13 +99,8 @@ class Picture:
         if frame is None:
             raise InvalidInput(f"{self.path}: input {spec.name!r} ({spec.type}) is not shaped like one image")
         steps: list[str] = []
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", Image.DecompressionBombWarning)
-                with Image.open(self.path, formats=("PNG", "JPEG")) as image:
-                    pixels = _pixels(image, frame, steps)
-        except _DAMAGE as error:
-            raise InvalidInput(f"{self.path}: cannot read the image: {error}") from None
+        with blaming(self.path), _opened(self.path) as image:
+            pixels = _pixels(image, frame, steps)
         if frame.is_bgr:
             pixels = pixels[..., ::-1]
             steps.append("reordered to BGR")
@@ -83,6 +109,17 @@ class Picture:
 
 
 def _pixels(image: Image.Image, frame: _Frame, steps: list[str]) -> np.ndarray:
+    if image.format in _READ_BY_OUTSIDE_PROGRAMS:
+        raise Unsupported(f"{image.format} may need an outside program to read; save it as a PNG")
+    # In PNG and PPM, Pillow's "I" holds 16 bits.
+    if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
+        raise Unsupported("its pixels are floats or signed integers, which have no set range; pass an .npy")
+    if getattr(image, "is_animated", False):
+        steps.append("took the first frame")
+    if (whole := image.size)[0] * whole[1] > _MOST_PIXELS_DECODED_WHOLE:
+        image.draft(None, (_DRAFT_MARGIN * max(frame.width, frame.height),) * 2)
+        if image.size != whole:
+            steps.append(f"decoded at 1/{round(whole[0] / image.width)} of {whole[0]}x{whole[1]}")
     if image.getexif().get(0x0112, 1) != 1:
         image = ImageOps.exif_transpose(image) or image
         steps.append("turned upright as its EXIF tag says")
@@ -147,12 +184,13 @@ def _numbers(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
 
 def read_labels(path: Path) -> tuple[str, ...]:
     """One label a line."""
-    try:
-        with blaming(path):
-            data = read_file(path, TEXT_BYTES)
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeError:
-        raise InvalidInput(f"{path}: labels must be UTF-8 or UTF-16 text, one a line") from None
+    with blaming(path):
+        try:
+            text = decode(read_file(path, TEXT_BYTES))
+        except UnicodeError:
+            raise InvalidInput(_NOT_LABELS) from None
+        if "\0" in text:
+            raise InvalidInput(_NOT_LABELS)
     return tuple(line.strip() for line in text.rstrip().splitlines())
 
 

@@ -93,7 +93,9 @@ def _read_json(content: bytes) -> np.ndarray:
         limits.TEXT_BYTES.check(len(content), f"its size, {len(content):,} bytes,")
         tensor = parse_json(content)
     if not isinstance(tensor, dict) or "data" not in tensor:
-        raise InvalidInput('not an .npz, an .npy, an image, or JSON of the form {"type": ..., "data": ...}')
+        raise InvalidInput(
+            'not an .npz, an .npy, an image that Pillow reads, or JSON of the form {"type": ..., "data": ...}'
+        )
     if unknown := tensor.keys() - {"type", "data"}:
         raise InvalidInput(f'the key {min(unknown)!r} is unknown: a tensor has "type" and "data"')
     _refuse_other_than_numbers(tensor["data"])

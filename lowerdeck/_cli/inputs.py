@@ -26,7 +26,7 @@ class ArrayFiles:
 
     def _add(self, name: str, path: Path) -> None:
         self.paths.append(path)
-        content = Picture(path) if is_image_file(path) else read_arrays(path)
+        content = _content(path)
         if isinstance(content, dict) and name:
             if len(content) != 1:
                 raise InvalidInput(f"{path} holds {len(content)} arrays, so it cannot be named {name!r}")
@@ -72,6 +72,15 @@ class ArrayFiles:
             self.conversions.append(conversion)
             note(conversion)
         return array
+
+
+def _content(path: Path) -> dict[str, np.ndarray] | np.ndarray | Picture:
+    try:
+        return read_arrays(path)
+    except InvalidInput:
+        if is_image_file(path):
+            return Picture(path)
+        raise
 
 
 def _name_and_path(option: str) -> tuple[str, Path]:

@@ -28,7 +28,7 @@ RandomWeights = Annotated[
 ]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--inputs", metavar="[NAME=]FILE", help="Input arrays: .npz, .npy, JSON, PNG or JPEG."),
+    typer.Option("--inputs", metavar="[NAME=]FILE", help="Input arrays: .npz, .npy, JSON or an image."),
 ]
 Target = Annotated[
     str | None,
