@@ -8,20 +8,27 @@ import pytest
 from iree.compiler import ir
 
 import lowerdeck
+from lowerdeck._compile import compile_with
 from lowerdeck._profile import profile_model
 from lowerdeck.pipelines.compile import CompileOptions, lower
 from lowerdeck.pipelines.ir.ops import operations
 from lowerdeck.pipelines.kernels import generate
+from lowerdeck.pipelines.kernels.isa import ISAS
 from lowerdeck.pipelines.targets import parse_target
+from lowerdeck.runtime.devices import missing_cpu_features
 from support.devices import need_kernels
+from support.emulation import emulate
 from support.environment import sample, sample_names
 from support.random_graphs import RandomGraph
 from support.tools import assert_same
 
+# A choice is tested by lowering alone, so for every level on any host.
+LEVELS = pytest.mark.parametrize("level", ISAS)
 
-def lowered_ops(model, target="cpu:x86-64-v3"):
+
+def lowered_ops(model, level):
     module = model._emit()
-    lower(module, CompileOptions(parse_target(target)))
+    lower(module, CompileOptions(parse_target(f"cpu:{level}")))
     executables = [op.operation for op in module.body.operations if op.operation.name == "stream.executable"]
     return Counter(
         op.name for op in [*executables, *operations(ir.SymbolTable(module.operation)["main"].operation)]
@@ -56,35 +63,38 @@ def residual_blocks(count):
     return graph
 
 
-def test_a_residual_block_is_one_dispatch_and_equal_kernels_are_one_executable():
-    ops = lowered_ops(residual_blocks(3).model())
+@LEVELS
+def test_a_residual_block_is_one_dispatch_and_equal_kernels_are_one_executable(level):
+    ops = lowered_ops(residual_blocks(3).model(), level)
     assert (ops["flow.dispatch"], ops["stream.executable"], ops["linalg.generic"]) == (3, 1, 0)
 
 
 def test_a_cpu_without_kernels_takes_the_portable_path():
-    ops = lowered_ops(residual_blocks(1).model(), "cpu:x86-64-v2")
+    ops = lowered_ops(residual_blocks(1).model(), "x86-64-v2")
     assert ops["flow.dispatch"] == 0 and ops["linalg.generic"] > 0
 
 
-def test_softmax_is_one_dispatch():
+@LEVELS
+def test_softmax_is_one_dispatch(level):
     graph = RandomGraph(0)
     x = graph.tensor([5, 100], "f32")
     powers = graph.op("EXP", graph.op("SUB", x, graph.op("REDUCE_MAX", x, axis=1)))
     graph.output(
         graph.op("MUL", powers, graph.op("RECIPROCAL", graph.op("REDUCE_SUM", powers, axis=1)), np.int8([0]))
     )
-    assert lowered_ops(graph.model())["flow.dispatch"] == 1
+    assert lowered_ops(graph.model(), level)["flow.dispatch"] == 1
 
 
-def test_sums_at_the_limits_of_their_types(monkeypatch):
-    need_kernels()
+@pytest.fixture
+def winograd_kernels(monkeypatch):
+    """Grows with each one that is built."""
+    built, build = [], generate.WinogradKernel.build
+    monkeypatch.setattr(generate.WinogradKernel, "build", lambda self: built.append(build(self)))
+    return built
+
+
+def extreme_sums():
     graph = RandomGraph(1)
-    built = []
-    monkeypatch.setattr(
-        generate.WinogradKernel,
-        "build",
-        lambda self, build=generate.WinogradKernel.build: built.append(build(self)),
-    )
     lowest = graph.input(np.full([1, 12, 12, 64], -128, np.int8))
     graph.finish(convolve(graph, lowest, np.full([32, 3, 3, 64], -128, np.int8)), "winograd")
     # Four times this sum is past 32 bits, which rules Winograd out.
@@ -94,9 +104,29 @@ def test_sums_at_the_limits_of_their_types(monkeypatch):
     graph.finish(convolve(graph, words, np.full([9, 3, 3, 700], -128, np.int8)), "48 bits")
     square = graph.input(np.full([1, 9, 9], -32768, np.int16))
     graph.finish(graph.op("MATMUL", square, square, np.int16([0]), np.int16([0])), "pairs overflow")
-    report = lowerdeck.check(graph.model(), inputs=graph.arrays)
-    assert report.ok, report
-    assert len(built) == 1
+    return graph
+
+
+@LEVELS
+def test_winograd_is_chosen_where_it_is_safe_and_there_is_no_byte_dot_product(level, winograd_kernels):
+    lowered_ops(extreme_sums().model(), level)
+    assert len(winograd_kernels) == (0 if ISAS[level].byte_dot else 1)
+
+
+def test_sums_at_the_limits_of_their_types(monkeypatch, winograd_kernels):
+    """With the host's own choice, and with that of x86-64-v3, which has Winograd."""
+    graph, host = extreme_sums(), need_kernels()
+    model = graph.model()
+    expected = model.evaluate(graph.arrays)
+    assert_same(lowerdeck.Session(lowerdeck.compile(model)).run(graph.arrays), expected)
+    target = "cpu:x86-64-v3"
+    if missing_cpu_features("x86-64-v3"):
+        emulate(monkeypatch, "x86-64-v3", host)
+        target = "cpu"
+    winograd_kernels.clear()
+    artifact = compile_with(model, target, use_cache=False)
+    assert_same(lowerdeck.Session(artifact).run(graph.arrays), expected)
+    assert len(winograd_kernels) == 1
 
 
 def test_an_infinite_input_reaches_only_the_outputs_that_it_should():
@@ -124,7 +154,7 @@ def test_the_profile_names_each_source_op_and_counts_its_work():
 
 @pytest.mark.parametrize("name", sample_names("models/*/model.tosa"))
 def test_whole_networks_leave_no_heavy_op_to_the_portable_path(name):
-    assert lowered_ops(lowerdeck.load(sample(name)))["linalg.generic"] == 0
+    assert lowered_ops(lowerdeck.load(sample(name)), "x86-64-v3")["linalg.generic"] == 0
 
 
 @pytest.mark.slow
@@ -145,7 +175,7 @@ def test_linear_layers_merge_only_where_that_is_less_work():
             value = graph.op("MATMUL", value, graph.values([1, rows, columns], "f32"), zero, zero)
             value = graph.op("ADD", value, graph.values([1, 1, columns], "f32"))
         graph.output(value)
-        assert lowered_ops(graph.model())["flow.dispatch"] == dispatches
+        assert {lowered_ops(graph.model(), level)["flow.dispatch"] for level in ISAS} == {dispatches}
         assert lowerdeck.check(graph.model()).ok
 
 

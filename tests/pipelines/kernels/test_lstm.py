@@ -3,7 +3,6 @@
 import numpy as np
 
 import lowerdeck
-from support.devices import need_kernels
 from support.espresso_nets import Net
 
 
@@ -42,12 +41,10 @@ def test_the_kernel_equals_the_oracle(tmp_path):
 
 
 def test_a_long_sequence_takes_no_more_dispatches_than_a_short_one(tmp_path):
-    need_kernels()
     counts = []
     for steps in (20, 500):
         net = Net()
         add_lstm(net, 16, steps, 1, 1, np.float32)
-        counts.append(
-            lowerdeck.compile(lowerdeck.load(net.write(tmp_path / str(steps))))._build["dispatches"]
-        )
+        model = lowerdeck.load(net.write(tmp_path / str(steps)))
+        counts.append(lowerdeck.compile(model, "cpu:x86-64-v3")._build["dispatches"])
     assert counts == [2, 2]

@@ -1,10 +1,12 @@
 """Seeded property tests: over odd shapes, extreme values and zero points, every path equals the oracle."""
 
 import os
+import re
 
 import pytest
 
 import lowerdeck
+from lowerdeck._compile import compile_with, lowered_text
 from lowerdeck.pipelines.kernels.isa import ISAS
 from lowerdeck.runtime.devices import missing_cpu_features
 from support.devices import need_kernels, need_vulkan
@@ -76,6 +78,13 @@ def test_arm_kernels_under_qemu(family, level, tmp_path):
 
 @pytest.mark.slow
 @FAMILIES
-@pytest.mark.parametrize("level", ["x86-64-v4", "x86-64-v4-vnni"])
-def test_avx512_kernels_compile_with_their_real_instructions(family, level):
-    assert lowerdeck.compile(family(300).model(), f"cpu:{level}").target == f"cpu:{level}"
+@pytest.mark.parametrize(("level", "dot"), [("x86-64-v4", "vpmaddwd"), ("x86-64-v4-vnni", "vpdp(busd|wssd)")])
+def test_avx512_kernels_compile_with_their_real_instructions(family, level, dot, tmp_path):
+    model, target = family(300).model(), f"cpu:{level}"
+    compile_with(model, target, iree_flags=(f"--iree-hal-dump-executable-intermediates-to={tmp_path}",))
+    assembly = "".join(path.read_text() for path in tmp_path.glob("*.s"))
+    # LLVM finds some of these instructions in portable code too, so the kernels must also ask for them.
+    lowered = lowered_text(model, target)
+    assert "flow.dispatch" in lowered and "%zmm" in assembly
+    if family is convolutions:
+        assert "llvm.x86.avx512" in lowered and re.search(rf"{dot}\s.*%zmm", assembly)
