@@ -16,6 +16,7 @@ from lowerdeck.pipelines.targets import Target
 from lowerdeck.runtime.devices import resolve_target
 from support.devices import need_tool, need_vulkan
 from support.gpu_graphs import product, values
+from support.stock_faults import WRONG_VALUES, known_fault
 from support.tools import assert_same
 from support.tosa_graphs import GraphBuilder
 
@@ -25,10 +26,6 @@ func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   %y = arith.addf %x, %x : tensor<4xf32>
   return %y : tensor<4xf32>
 }"""
-
-
-def fault(raises):
-    return pytest.mark.xfail(raises=raises, reason="a fault of IREE's GPU back ends")
 
 
 def flags(kind, chip):
@@ -87,7 +84,6 @@ def test_lowerdeck_has_none_of_them():
     assert lowerdeck.compile(graph.model(), "cuda:sm_90")._build["dispatches"] >= 6
 
 
-@fault(AssertionError)
 @pytest.mark.parametrize("build", [i16_product, outer_reduction_and_its_broadcast])
 def test_irees_shaders_are_right(build):
     need_vulkan()
@@ -95,54 +91,59 @@ def test_irees_shaders_are_right(build):
         pytest.skip("this fault is known on lavapipe")
     graph = graph_of(build)
     results = lowerdeck.Session(with_irees_shaders(graph, "vulkan", "llvmpipe")).run(graph.arrays)
-    assert_same(results, graph.model().evaluate(graph.arrays))
+    expected = graph.model().evaluate(graph.arrays)
+    with known_fault(AssertionError, WRONG_VALUES):
+        assert_same(results, expected)
 
 
-@fault(BackendError)
 def test_cuda_multiplies_integers_of_two_widths():
-    with_irees_shaders(graph_of(product_with_one_zero_point), "cuda", "sm_80")
+    with known_fault(BackendError, "lhs and rhs have same element type"):
+        with_irees_shaders(graph_of(product_with_one_zero_point), "cuda", "sm_80")
 
 
-@fault(CompilerToolError)
 @pytest.mark.parametrize(
-    ("build", "kind", "chip"),
+    ("build", "kind", "chip", "symptom"),
     [
-        (fourier_transform, "cuda", "sm_80"),
-        (fp8_to_f16, "cuda", "sm_80"),
-        (fourier_transform, "vulkan", "llvmpipe"),
-        (i8_to_bf16, "vulkan", "llvmpipe"),
+        (fourier_transform, "cuda", "sm_80", "Translation failed for operation: builtin.unrealized"),
+        (fp8_to_f16, "cuda", "sm_80", "Translation failed for operation: builtin.unrealized"),
+        (fourier_transform, "vulkan", "llvmpipe", "failed to legalize unresolved source materialization"),
+        (i8_to_bf16, "vulkan", "llvmpipe", "'spirv.Bitcast' op mismatch in result type bitwidth"),
     ],
 )
-def test_the_tosa_pipeline_compiles(build, kind, chip):
-    compile_str(to_bytecode(graph_of(build).model()._emit()), input_type="tosa", extra_args=flags(kind, chip))
+def test_the_tosa_pipeline_compiles(build, kind, chip, symptom):
+    module = to_bytecode(graph_of(build).model()._emit())
+    with known_fault(CompilerToolError, symptom):
+        compile_str(module, input_type="tosa", extra_args=flags(kind, chip))
 
 
-@fault(CompilerToolError)
 def test_iree_knows_sm_90():
-    compile_str(DOUBLING, extra_args=flags("cuda", "sm_90"))
+    with known_fault(CompilerToolError, "missing GPU target"):
+        compile_str(DOUBLING, extra_args=flags("cuda", "sm_90"))
 
 
-@fault(subprocess.CalledProcessError)
 def test_spirv_is_labelled_with_its_version(tmp_path):
     spirv_val = need_tool("spirv-val")
     compile_str(
         DOUBLING,
         extra_args=[*flags("vulkan", "ampere"), f"--iree-hal-dump-executable-binaries-to={tmp_path}"],
     )
-    subprocess.run([spirv_val, "--target-env", "vulkan1.3", *tmp_path.glob("*.spv")], check=True)
+    (code,) = tmp_path.glob("*.spv")
+    judged = subprocess.run([spirv_val, "--target-env", "vulkan1.3", code], capture_output=True, text=True)
+    with known_fault(AssertionError, "OpEntryPoint interfaces must be OpVariables"):
+        assert judged.returncode == 0, judged.stderr
 
 
-@fault(AssertionError)
 def test_cooperative_matrices_come_with_the_memory_model_that_they_require():
     graph = graph_of(lambda g: product(g, np.float16, 128, 64, 128, "f32"))
     code = with_irees_shaders(graph, "vulkan", "ampere")._content
     logical_vulkan_memory_model = np.uint32([3 << 16 | 14, 0, 3]).tobytes()
-    assert b"SPV_KHR_cooperative_matrix" not in code or logical_vulkan_memory_model in code
+    assert b"SPV_KHR_cooperative_matrix" in code
+    with known_fault(AssertionError, "no memory model"):
+        assert logical_vulkan_memory_model in code, "no memory model"
 
 
-@fault(BackendError)
 def test_emulated_int64_passes_through_a_loop(monkeypatch):
     monkeypatch.setattr("lowerdeck.pipelines.shaders.elements.Carrier", lambda _: Carrier(False))
-    compile_with(
-        graph_of(lambda g: product(g, np.int16, 2, 9, 2, "i48")).model(), "vulkan:valhall", use_cache=False
-    )
+    model = graph_of(lambda g: product(g, np.int16, 2, 9, 2, "i48")).model()
+    with known_fault(BackendError, r"materialization from \('i64'\) to \('vector<2xi32>'\)"):
+        compile_with(model, "vulkan:valhall", use_cache=False)

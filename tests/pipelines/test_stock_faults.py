@@ -1,15 +1,18 @@
 """Each fault of stock IREE that a pass avoids. An upgrade that mends one makes its test pass, and so fail."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
 from iree.compiler import CompilerToolError, compile_str
 
 import lowerdeck
-from lowerdeck._compare import compare
 from lowerdeck.pipelines.compile import CompileOptions, describe_artifact, to_bytecode
 from lowerdeck.pipelines.targets import parse_target
-from lowerdeck.runtime.devices import resolve_target
+from lowerdeck.runtime.devices import missing_cpu_features
+from support.stock_faults import WRONG_VALUES, known_fault
+from support.tools import assert_same
 from support.tosa_graphs import GraphBuilder
 
 WINDOW = {"pad": [0] * 4, "stride": [1, 1], "dilation": [1, 1]}
@@ -91,18 +94,21 @@ def store_inside_a_loop(g):
     return g.op("ABS", g.op("IDENTITY", total))
 
 
-FAULTS = [
-    negative_i48_constant,
-    i48_convolution_with_a_zero_point,
-    i4_weights,
-    run_time_zero_point,
-    sine_of_a_huge_number,
-    maximum_of_minus_infinities,
-    fp8_to_f16,
-    inexact_round,
-    condition_of_rank_one,
-    store_inside_a_loop,
-]
+# How each shows: in the results, or in the compiler's message.
+FAULTS = {
+    negative_i48_constant: WRONG_VALUES,
+    i48_convolution_with_a_zero_point: "'arith.muli' op requires the same type",
+    i4_weights: "failed to legalize operation 'memref.get_global'",
+    run_time_zero_point: "failed to legalize operation 'tosa.matmul'",
+    sine_of_a_huge_number: WRONG_VALUES,
+    maximum_of_minus_infinities: WRONG_VALUES,
+    fp8_to_f16: "failed to legalize operation 'arith.extf'",
+    inexact_round: "INEXACT_ROUND requires extension",
+    condition_of_rank_one: "'tensor.extract' op incorrect number of indices",
+    store_inside_a_loop: WRONG_VALUES,
+}
+# The faults were found on this level. Only those that give wrong values need to run on it.
+LEVEL = "x86-64-v3"
 
 
 def graph_of(*faults):
@@ -121,17 +127,25 @@ def test_lowerdeck_has_none_of_them(kernels):
     assert report.ok, report
 
 
-@pytest.mark.xfail(raises=(CompilerToolError, AssertionError), reason="a fault of IREE's TOSA pipeline")
 @pytest.mark.parametrize("fault", FAULTS)
 def test_stock_iree(fault):
-    graph = graph_of(fault)
-    model, target = graph.model(), parse_target(resolve_target("cpu"))
+    graph, symptom = graph_of(fault), FAULTS[fault]
+    model, target = graph.model(), parse_target(f"cpu:{LEVEL}")
     module = model._emit()
     with module.context:
         describe_artifact(module, CompileOptions(target, kernels=False))
-    artifact = lowerdeck.Artifact(
-        compile_str(to_bytecode(module), input_type="tosa", extra_args=list(target.flags))
-    )
-    (spec,) = model.outputs
-    got, wanted = (run(graph.arrays)[spec.name] for run in (lowerdeck.Session(artifact).run, model.evaluate))
-    assert compare((spec.name, "stock", "numpy"), got, wanted, spec.element, 1e-4).ok
+    compile_ = partial(compile_str, to_bytecode(module), input_type="tosa", extra_args=list(target.flags))
+    if symptom != WRONG_VALUES:
+        with known_fault(CompilerToolError, symptom):
+            compile_()
+    if missing_cpu_features(LEVEL):
+        pytest.skip(f"this fault is known on {LEVEL}")
+    results = lowerdeck.Session(lowerdeck.Artifact(compile_())).run(graph.arrays)
+    expected = model.evaluate(graph.arrays)
+    with known_fault(AssertionError, symptom):
+        assert_same(results, expected)
+
+
+def test_another_error_is_not_taken_for_the_fault():
+    with pytest.raises(CompilerToolError), known_fault(CompilerToolError, FAULTS[inexact_round]):
+        compile_str("module {}", extra_args=["--no-such-flag"])
