@@ -21,18 +21,19 @@ _NAMES_BY_CAUSE = {
         ArgmaxOutputRankMismatch ArgmaxOutputShapeMismatch ArgminOutputRankMismatch ArgminOutputShapeMismatch
         BatchMismatch ChannelMismatch ConcatShapeSumMismatch ConvOutputShapeMismatch DimensionMismatch
         FFTOutputShapeMismatch InputListOutputListMismatch MatmulOutputShapeMismatch OutputShapeRankMismatch
-        PadOutputShapeMismatch PoolingOutputShapeMismatch ReshapeNewShapeOutputMismatch
+        PadOutputShapeMismatch PoolingOutputShapeMismatch
         ResizeOutputShapeMismatch ShapeOfAxisNotOne SizeOutputShapeMismatch TileMultiplesOutputShapeMismatch
         TransposePermsOutputShapeMismatch""",
     # Operands, results and their types.
-    r"it has no operands|it takes \d+ operands?, but has|its operand '.*' is neither": "WrongInputList",
+    r"it has no operands|it takes (?:\d+ operand|two shapes)|its operand '.*' is neither": "WrongInputList",
     r"it has no outputs|its output '.*' is not declared": "WrongOutputList",
-    rf"{_TYPES}|it needs one or more operands, all of one|{_TYPE}": """
+    rf"{_TYPES}|it needs one or more operands|a shape operand must be integers|{_TYPE}": """
         CastInputUnsignedInvalidType WrongAccumulatorType WrongBiasType WrongInputShapeType WrongInputType
         WrongOutputShapeType WrongOutputType""",
     _RANK: "WrongRank ConcatShapeRankZeroInput",
     r"\w+ must have shape \[1\], but has": "InputRank1WrongRank",
-    rf"the operands' ranks differ|{_SHAPE}": "RankMismatch InputShapeRankMismatch",
+    rf"the operands' ranks differ|it takes two shapes of one length|{_SHAPE}": """
+        InputShapeRankMismatch RankMismatch""",
     r"shapes .* do not broadcast": "BroadcastShapesMismatch MatmulTBlockScaledBroadcastShapeMismatch",
     r"axis -\d+ does not exist": "AxisSmallerZero",
     r"axis \d+ does not exist": "AxisLargerRank AxisRankEqualsLength",
@@ -76,7 +77,7 @@ _NAMES_BY_CAUSE = {
     # Layout.
     r"it has no operands": "ConcatNoInputList",
     r"cannot join \[": "ConcatInputDimMismatch ConcatInputRankMismatch",
-    rf"cannot reshape \[|{_SHAPE}": "TensorSizeInputOutputMismatch",
+    rf"cannot reshape \[|{_SHAPE}": "ReshapeNewShapeOutputMismatch TensorSizeInputOutputMismatch",
     r"start \[.*\] has a value below 0": "StartSmallerZero",
     r"size \[.*\] has a value below 1": "SizeSmallerEqualZero",
     r"start \[.*\] and size \[.*\] reach outside": "StartSizeOutsideBounds",
