@@ -12,8 +12,9 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+from agreement import agrees, peer_agrees
 from benchmark_cases import Case, all_cases
 from benchmark_peers import fma_peak, peak_memory, stock_iree
 
@@ -23,13 +24,10 @@ from lowerdeck._compile import compile_with
 from lowerdeck._timing import measure
 
 
-def _check(case: Case, results: dict[str, np.ndarray]) -> bool:
-    for name, result in results.items():
-        wanted = case.expected[name].reshape(result.shape)
-        limit = 1e-4 * np.abs(wanted).max() if result.dtype.kind == "f" else 0
-        if not (np.abs(result.astype(np.float64) - wanted) <= limit).all():
-            return False
-    return True
+def _is_right(case: Case, contestant: str, results: Any) -> bool:
+    if contestant == "peer":
+        return peer_agrees(results, case.model.outputs, case.expected)
+    return agrees(results, case.expected)
 
 
 def _latency_row(
@@ -37,22 +35,26 @@ def _latency_row(
 ) -> tuple[list[str], float | None, bool]:
     artifact = lowerdeck.compile(case.model)
     session = lowerdeck.Session(artifact, threads=options.threads)
-    calls: dict[str, Callable[[], object]] = {"ours": lambda: session.run(case.inputs)}
+    calls: dict[str, Callable[[], Any]] = {"ours": lambda: session.run(case.inputs)}
     if case.peer:
         calls["peer"] = case.peer(options.threads)
     if not options.no_stock:
         for name, (stock, _) in stock_iree(case.model, options.threads).items():
             calls[name] = lambda stock=stock: stock.run(case.inputs)  # type: ignore[misc]
     times = {name: latency.median for name, latency in measure(calls, options.seconds * len(calls)).items()}
-    ours, peer = times.pop("ours"), times.pop("peer", None)
+    wrong = [name for name, call in calls.items() if not _is_right(case, name, call())]
+    ours = times.pop("ours")
+    # A wrong result's time is no measure.
+    times = {name: seconds for name, seconds in times.items() if name not in wrong}
+    peer = times.pop("peer", None)
     fastest_stock = min(times.values(), default=None)
     gmacs = artifact._build["multiply_adds"] / ours / 1e9
-    right = _check(case, session.run(case.inputs))
+    verdict = f"mismatch: {'; '.join(wrong)}" if wrong else "pass"
     row = [case.name, f"{ours * 1e6:,.1f}", case.peer_name]
     for other in (peer, fastest_stock):
         row += [f"{other * 1e6:,.1f}", f"{other / ours:.2f}x"] if other else ["-", "-"]
-    row += [f"{gmacs:.1f}", f"{gmacs / peak / options.threads:.0%}", "pass" if right else "mismatch"]
-    return row, peer / ours if peer else None, right
+    row += [f"{gmacs:.1f}", f"{gmacs / peak / options.threads:.0%}", verdict]
+    return row, peer / ours if peer else None, not wrong
 
 
 def _print_costs(case: Case) -> None:
@@ -105,7 +107,7 @@ def main() -> int:
         "result",
     ]
     print_table(columns, rows)
-    against_litert = [ratio for case, ratio in zip(cases, ratios) if case.peer_name == "LiteRT"]
+    against_litert = [ratio for case, ratio in zip(cases, ratios) if ratio and case.peer_name == "LiteRT"]
     if against_litert:
         print(f"geometric mean against LiteRT: {math.prod(against_litert) ** (1 / len(against_litert)):.2f}x")
     return 0 if all(verdicts) else 1

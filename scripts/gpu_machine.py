@@ -87,7 +87,8 @@ def _time_torch(bundle: Bundle, seconds: float) -> Iterator[dict[str, Any]]:
         )
         with torch.inference_mode():
             result, latencies = _torch_latencies(torch, device, case.name, x, seconds)
-        error = float(np.abs(result.reshape(wanted.shape) - wanted).max() / np.abs(wanted).max())
+        largest = np.abs(wanted).max(where=np.isfinite(wanted), initial=0)
+        error = float(np.abs(result.reshape(wanted.shape) - wanted).max() / largest)
         name = torch.cuda.get_device_name() if device == "cuda" else "cpu"
         facts = {"case": case.name, "version": torch.__version__, "device": name, "error": error}
         yield facts | {"is_same_work": error <= _TORCH_TOLERANCE} | latencies

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from agreement import agrees
 
 import lowerdeck
 from lowerdeck._compile import compile_with
@@ -52,7 +53,8 @@ def _wide_layer(weights: int) -> Network:
     return Network("tosa", graph, Signature((x,), (y,)))
 
 
-def _measure(path: Path) -> str:
+def _measure(path: Path) -> tuple[str, bool]:
+    """A row of figures, and whether the results are the oracle's."""
     seconds = []
 
     def timed(work: Callable[[], Any]) -> Any:
@@ -66,27 +68,31 @@ def _measure(path: Path) -> str:
     wanted = timed(lambda: model.evaluate(inputs))
     session = lowerdeck.Session(timed(lambda: compile_with(model, "cpu", use_cache=False)), threads=1)
     results = timed(lambda: [session.run(inputs) for _ in range(20)])[-1]
-    agrees = all(np.array_equal(results[name], wanted[name]) for name in wanted)
+    is_right = agrees(results, wanted)
     peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     figures = "".join(f"{amount:10.2f}" for amount in seconds)
     size = f"{len(model._network.graph.nodes):6}{_weights(model._network):12,}"
-    return f"{size}{figures}{peak >> 10:10}  {'exact' if agrees else 'DIFFERS'}"
+    return f"{size}{figures}{peak >> 10:10}  {'agrees' if is_right else 'DIFFERS'}", is_right
 
 
-def main() -> None:
+def main() -> int:
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     base = lowerdeck.load(sys.argv[1])._network
     more_ops = merge([_with_other_weights(base, shift) for shift in range(_FACTOR)])
     more_weights = merge([base, _wide_layer((_FACTOR - 1) * _weights(base))])
     print("   ops     weights    load s  oracle s compile s 20 runs s  peak MiB   (CPU time)")
+    status = 0
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.mlirbc")
         for network in (base, more_ops, more_weights):
             path.write_bytes(to_bytecode(lowerdeck.Model(network, path)._emit()))
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                print(pool.submit(_measure, path).result(), flush=True)
+                row, is_right = pool.submit(_measure, path).result()
+            print(row, flush=True)
+            status |= not is_right
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

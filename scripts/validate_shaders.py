@@ -38,9 +38,13 @@ def spirv_of(artifact: lowerdeck.Artifact) -> list[bytes]:
     ]
 
 
+def programs_of(artifact: lowerdeck.Artifact) -> list[bytes]:
+    return ptx_of(artifact) if artifact.target.startswith("cuda") else spirv_of(artifact)
+
+
 def complaints(artifact: lowerdeck.Artifact) -> list[str]:
     kind, _, chip = artifact.target.partition(":")
-    programs = ptx_of(artifact) if kind == "cuda" else spirv_of(artifact)
+    programs = programs_of(artifact)
     found = (
         ["the artifact has dispatches, but no code"] if artifact._build["dispatches"] and not programs else []
     )
@@ -62,18 +66,22 @@ def main() -> int:
     parser.add_argument("samples", type=Path, metavar="SAMPLES")
     parser.add_argument("--target", action="append", help=f"by default {', '.join(_TARGETS)}")
     options = parser.parse_args()
-    failures = 0
+    failures, validated = 0, dict.fromkeys(options.target or _TARGETS, 0)
     for name, model, _ in itertools.chain(conformance(options.samples), networks(options.samples)):
-        for target in options.target or _TARGETS:
+        for target in validated:
             try:
                 artifact = lowerdeck.compile(model, target)
                 found, verdict = complaints(artifact), f"valid, {artifact._build['dispatches']} dispatches"
+                validated[target] += len(programs_of(artifact))
             except Unsupported as error:
                 found, verdict = [], f"refused: {error}"
             except lowerdeck.Error as error:
                 found = [str(error)]
             failures += bool(found)
             print(f"{name} on {target}: {f'FAILED: {found[0]}' if found else verdict}", flush=True)
+    for target, count in validated.items():
+        failures += not count
+        print(f"{target}: {f'{count} programs judged' if count else 'FAILED: nothing was validated'}")
     print(f"{failures} failed")
     return int(bool(failures))
 

@@ -4,9 +4,11 @@
 
 A crash, a hang, 2 GB of memory or an error other than lowerdeck.Error is a finding. Its input goes
 to the work folder, and `--replay FILE` with the same seeds reads it again.
+Any finding makes the exit status 1.
 """
 
 import argparse
+import multiprocessing
 import os
 import resource
 import shutil
@@ -15,6 +17,7 @@ import traceback
 import warnings
 from pathlib import Path
 from random import Random
+from typing import Any
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
@@ -48,8 +51,17 @@ def _mutate(data: bytes, most: int, seed: int) -> bytes:
     return (choice + changed)[:most]
 
 
-def main() -> None:
-    arguments = _arguments()
+def main() -> int:
+    """libFuzzer ends its process itself, with status 0 unless it has stopped at a finding."""
+    processes = multiprocessing.get_context("fork")
+    findings = processes.RawValue("i", 0)
+    fuzzer = processes.Process(target=_fuzz, args=(_arguments(), findings))
+    fuzzer.start()
+    fuzzer.join()
+    return int(bool(fuzzer.exitcode or findings.value))
+
+
+def _fuzz(arguments: argparse.Namespace, findings: Any) -> None:
     work = arguments.work / arguments.parser
     scratch, corpus = work / "scratch", work / "corpus"
     shutil.rmtree(scratch, ignore_errors=True)
@@ -71,6 +83,7 @@ def main() -> None:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             if (kind := (type(error), frame.filename, frame.lineno)) not in seen:
                 seen.add(kind)
+                findings.value += 1
                 (work / f"finding-{len(seen)}").write_bytes(data)
                 print(f"finding-{len(seen)}", *traceback.format_exception(error, limit=-3), file=sys.stderr)
 
@@ -90,4 +103,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
