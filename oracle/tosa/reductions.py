@@ -39,19 +39,50 @@ def matmul(a: Array, b: Array, a_zp: Array, b_zp: Array, *, types: Types) -> Arr
     return require_fit(product.astype(np.int64), types.result.dtype, "a sum")
 
 
+def _with_special_terms(spectrum: Array, parts: list[Array], sign: int) -> tuple[Array, Array]:
+    """Adds the terms of infinities and NaNs, one by one, to the transform of the finite values.
+
+    TOSA defines a direct sum, where infinities of both signs meet and give NaN. A fast transform groups the
+    terms otherwise, and other elements become NaN.
+    """
+    real, imaginary = spectrum.real.copy(), spectrum.imag.copy()
+    _, height, width = parts[0].shape
+    rows, columns = np.ogrid[:height, : real.shape[2]]
+    is_settled = np.zeros(len(real), bool)
+    # RFFT2D's imaginary part is zero at four places, whatever the input.
+    can_be_nan = (len(parts) == 2) | (2 * rows % height > 0) | (2 * columns % width > 0)
+    for batch, y, x in np.argwhere(~np.isfinite(sum(parts))):
+        if is_settled[batch]:
+            continue
+        down, across = y * rows % height / height, x * columns % width / width
+        angle = sign * 2 * np.pi * (down + across)
+        cosine, sine, value = np.cos(angle), np.sin(angle), [part[batch, y, x] for part in parts]
+        if len(parts) == 2:
+            real[batch] += value[0] * cosine + value[1] * sine
+            imaginary[batch] += value[1] * cosine - value[0] * sine
+        else:
+            real[batch] += value[0] * cosine
+            # RFFT2D leaves out the sines of whole half turns along both axes.
+            imaginary[batch] -= np.where((down % 0.5 == 0) & (across % 0.5 == 0), 0, value[0] * sine)
+        is_settled[batch] = np.isnan(real[batch]).all() and np.isnan(imaginary[batch][can_be_nan]).all()
+    return real, imaginary
+
+
+def _finite(x: Array) -> Array:
+    return np.where(np.isfinite(x), x, 0)
+
+
 def fft2d(
     real: Array, imaginary: Array, *, types: Types, inverse: bool, local_bound: bool
 ) -> tuple[Array, Array]:
-    signal = real.astype(np.complex128)
-    signal.imag = imaginary
+    signal = _finite(real) + 1j * _finite(imaginary)
     # TOSA's inverse is not divided by the size.
     spectrum = np.fft.ifft2(signal, norm="forward") if inverse else np.fft.fft2(signal)
-    return spectrum.real, spectrum.imag
+    return _with_special_terms(spectrum, [real, imaginary], -1 if inverse else 1)
 
 
 def rfft2d(x: Array, *, types: Types, local_bound: bool) -> tuple[Array, Array]:
-    spectrum = np.fft.rfft2(x)
-    return spectrum.real, spectrum.imag
+    return _with_special_terms(np.fft.rfft2(_finite(x)), [x], 1)
 
 
 OPERATORS: Operators = {

@@ -1,4 +1,4 @@
-"""Convolutions, pools and RESIZE. Each tap is one array operation, and padding is never stored."""
+"""Convolutions, pools and RESIZE. A convolution's tap is one array operation, and padding is never stored."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -118,12 +118,25 @@ def transpose_conv2d(
     return _with_bias(total, bias, types)
 
 
+def _pooled(combine: np.ufunc, x: Array, shape: Ints, kernel: Ints, stride: Ints, pad: Ints) -> Array:
+    """One axis at a time. Every window meets the image, since padding is narrower than the kernel."""
+    for axis, taps, step, before in zip((1, 2), kernel, stride, pad[::2]):
+        starts = np.arange(shape[axis]) * step - before
+        first, last = np.maximum(starts, 0), np.minimum(starts + taps, x.shape[axis]) - 1
+        lines = np.moveaxis(x, axis, 0)
+        if len(starts) < taps:
+            result = np.stack([combine.reduce(lines[a : b + 1]) for a, b in zip(first, last)])
+        else:
+            result = lines[first]
+            for tap in range(1, taps):
+                inside = first + tap <= last
+                result[inside] = combine(result[inside], lines[first[inside] + tap])
+        x = np.moveaxis(result, 0, axis)
+    return x
+
+
 def max_pool2d(x: Array, *, types: Types, kernel: Ints, stride: Ints, pad: Ints, nan_mode: str) -> Array:
-    least = (np.nan if nan_mode == "IGNORE" else -np.inf) if types.source.is_float else types.source.range[0]
-    result = np.full(types.result.shape, least, x.dtype)
-    for _, source, target in _taps(x.shape, result.shape, kernel, pad, stride, (1, 1)):
-        result[target] = larger(nan_mode)(result[target], x[source])
-    return result
+    return _pooled(larger(nan_mode), x, types.result.shape, kernel, stride, pad)
 
 
 def avg_pool2d(
@@ -139,11 +152,10 @@ def avg_pool2d(
 ) -> Array:
     dtype = types.source
     x = less_zero_point(x, input_zp, dtype)
-    total = np.zeros(types.result.shape, x.dtype)
-    count = np.zeros((1, *total.shape[1:3], 1), np.int64)
-    for _, source, target in _taps(x.shape, total.shape, kernel, pad, stride, (1, 1)):
-        total[target] += x[source]
-        count[target] += 1
+    total, count = (
+        _pooled(np.add, terms, types.result.shape, kernel, stride, pad)
+        for terms in (x, np.ones((1, *x.shape[1:3], 1), np.int64))
+    )
     if dtype.is_float:
         return less_zero_point(total / count, output_zp, dtype)
     bits = np.frexp(count - 1)[1].astype(np.int64)

@@ -123,3 +123,52 @@ def test_a_broken_requirement_names_the_op(op, operands, attributes, cause):
     g.output(g.op(op, *map(g.input, operands), name="culprit", **attributes))
     with pytest.raises(UndefinedResult, match=f"{op} 'culprit'.*{cause}"):
         g.model().evaluate(g.arrays)
+
+
+@pytest.mark.parametrize("op", ["RFFT2D", "FFT2D", "inverse"])
+@pytest.mark.parametrize("seed", range(4))
+def test_fourier_transforms_are_direct_sums_of_their_special_values(op, seed):
+    random = np.random.default_rng(seed)
+    parts = random.normal(size=(2, 2, 8, 4)).astype(np.float32)
+    parts[:, 0].flat[random.integers(0, 32, 1 + seed % 2) + 32 * (seed == 2)] = np.inf
+    parts[0, 0, 3, 1] = -np.inf if seed == 3 else 1
+    g = GraphBuilder()
+    if op == "RFFT2D":
+        parts[1] = 0
+        names = g.op(op, g.input(parts[0]))
+    else:
+        names = g.op("FFT2D", *map(g.input, parts), inverse=op == "inverse")
+    g.output(*names)
+    row, column, y, x = np.ogrid[:8, :4, :8, :4]
+    angles = 2 * np.pi * (row * y % 8 / 8 + column * x % 4 / 4) * (-1 if op == "inverse" else 1)
+    cosine, sine = np.cos(angles), np.sin(angles)
+    real, imaginary = parts[:, :, None, None]
+    results = g.model().evaluate(g.arrays)
+    with np.errstate(invalid="ignore"):
+        sums = [real * cosine + imaginary * sine, imaginary * cosine - real * sine]
+        if op == "RFFT2D":
+            sums[1] = np.where(row * y % 4 + column * x % 2 > 0, sums[1], 0)
+        for name, terms in zip(names, sums):
+            wanted = terms.sum((3, 4))[..., : results[name].shape[2]]
+            np.testing.assert_allclose(results[name], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "pad"),
+    [
+        ((2160, 3840), [2160, 3840], [1, 1], [0] * 4),
+        ((9, 8), [7, 2], [2, 1], [3, 1, 1, 0]),
+        ((5, 5), [3, 3], [1, 2], [2] * 4),
+    ],
+)
+def test_pools_of_any_window(shape, kernel, stride, pad):
+    x = np.random.default_rng(0).random((1, *shape, 1), np.float32)
+    g, zero, window = GraphBuilder(), np.float32([0]), {"kernel": kernel, "stride": stride, "pad": pad}
+    name = g.input(x)
+    g.output(
+        g.op("AVG_POOL2D", name, zero, zero, acc_type="f32", **window), g.op("MAX_POOL2D", name, **window)
+    )
+    padded = np.pad(x[0, ..., 0].astype(float), [pad[:2], pad[2:]], constant_values=np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, kernel)[:: stride[0], :: stride[1]]
+    for result, reduce in zip(g.model().evaluate(g.arrays).values(), (np.nanmean, np.nanmax)):
+        np.testing.assert_allclose(result[0, ..., 0], reduce(windows, (2, 3)), rtol=1e-7)
