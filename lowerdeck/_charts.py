@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ._compare import Comparison, element_errors
+from ._compare import Bound, Exhibit, distances
 from ._localise import Step
 from .graph import DType
 from .graph.text import printable
@@ -71,7 +71,7 @@ def error_plot(steps: Sequence[Step], blamed: Collection[str], tolerance: float)
         shapes.append(_text(x(position), exact + 20, position + 1, "middle"))
     if tolerance:
         shapes += [_line(left, y(tolerance), right, y(tolerance), "limit")]
-        shapes += [_line(505, 12, 529, 12, "limit"), _text(535, 16, "tolerance")]
+        shapes += [_line(505, 12, 529, 12, "limit"), _text(535, 16, "an output's bound")]
     marked = [step for step in steps if step.tensor in blamed]
     for step in marked[-1:]:
         anchor = "start" if x(step.position) < (left + right) / 2 else "end"
@@ -91,15 +91,16 @@ def error_plot(steps: Sequence[Step], blamed: Collection[str], tolerance: float)
     return _figure(960, 300, shapes, caption)
 
 
-def _differences(
-    comparison: Comparison, actual: np.ndarray, wanted: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Signed differences, and which of them are beyond the tolerance."""
-    wanted = wanted.reshape(actual.shape)
-    errors = element_errors(actual, wanted, DType.FP32 if comparison.tolerance else DType.INT64)
+def _differences(actual: np.ndarray, wanted: np.ndarray, bound: Bound) -> tuple[np.ndarray, np.ndarray]:
+    """Signed differences, and which of them are beyond their bounds."""
+    wanted, dtype = wanted.reshape(actual.shape), DType.INT64 if _is_whole(actual) else DType.FP32
     with np.errstate(invalid="ignore"):
-        signed = np.where(errors == 0, 0, actual.astype(np.float64) - wanted.astype(np.float64))
-    return signed, errors > comparison.tolerance
+        signed = actual.astype(np.float64) - wanted.astype(np.float64)
+    return np.where(distances(actual, wanted, dtype) == 0, 0, signed), bound.outside(actual, wanted, dtype)
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    return array.dtype.kind in "biu"
 
 
 def _flattened(sizes: np.ndarray) -> tuple[np.ndarray, str]:
@@ -118,8 +119,9 @@ def _flattened(sizes: np.ndarray) -> tuple[np.ndarray, str]:
     )
 
 
-def heat_map(comparison: Comparison, actual: np.ndarray, wanted: np.ndarray) -> str:
-    signed, is_wrong = _differences(comparison, actual, wanted)
+def heat_map(exhibit: Exhibit) -> str:
+    _, actual, wanted, bound = exhibit
+    signed, is_wrong = _differences(actual, wanted, bound)
     sizes = np.where(is_wrong, np.abs(signed), 0)
     largest = sizes[np.isfinite(sizes)].max(initial=0) or 1
     grid, layout = _flattened(np.where(np.isfinite(sizes), sizes / largest, 1))
@@ -156,11 +158,12 @@ def _image(heat: np.ndarray, x: int, y: int, width: int, height: int) -> str:
     )
 
 
-def histogram(comparison: Comparison, actual: np.ndarray, wanted: np.ndarray) -> str:
-    signed, is_wrong = _differences(comparison, actual, wanted)
+def histogram(exhibit: Exhibit) -> str:
+    comparison, actual, wanted, bound = exhibit
+    signed, is_wrong = _differences(actual, wanted, bound)
     finite = np.isfinite(signed)
     reach = float(np.abs(signed[finite]).max(initial=0)) or 1
-    bars = _MOST_BARS if comparison.tolerance else int(min(2 * math.ceil(reach) + 1, _MOST_BARS))
+    bars = int(min(2 * math.ceil(reach) + 1, _MOST_BARS)) if _is_whole(actual) else _MOST_BARS
     centres, spacing = np.linspace(-reach, reach, bars, retstep=True)
     bins = np.rint((signed[finite] + reach) / spacing).astype(int)
     counts, wrong = (np.bincount(chosen, minlength=bars) for chosen in (bins, bins[is_wrong[finite]]))

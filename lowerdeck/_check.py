@@ -1,30 +1,30 @@
 """The cross-check: compiled code against the oracle, and both against known results."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ._compare import Comparison, compare, float_tolerance, is_saturated, reinterpret_expected
+from ._bounds import ANY_RUNTIME, ORACLE, Arrays, Reference, call_count
+from ._compare import Bound, Comparison, Exhibit, Tolerance, compare, distances, fits, reinterpret_expected
 from ._compile import compile_with
-from ._localise import Fault, Part, Search, Step, Trial
+from ._inquiry import Inquiry, rounding_note
+from ._localise import Bench, Fault, Step
 from ._model import Model
-from ._random_inputs import random_inputs
+from ._random_inputs import inputs_of_calls
 from ._reproducer import reproducing_failures, write_reproducer
-from .graph import InvalidInput, UndefinedResult
+from .graph import InvalidInput, TensorSpec, UndefinedResult
+from .graph.arrays import without_unit_axes
 from .runtime.devices import device_for, resolve_target
 from .runtime.session import Session
 
-ORACLE = "numpy"
 EXPECTED = "expected"
 _ONLY_EXPECTED_DIFFERS = (
     "compiled code agrees with the oracle: either the expected results are for other inputs or other "
     "rounding, or lowerdeck misreads the model"
 )
-
-Arrays = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,9 @@ class Report:
     fault: Fault | None = field(default=None, repr=False)
     steps: tuple[Step, ...] = field(default=(), repr=False)
     reproducer: Path | None = None
-    # The tensor to look at: its comparison, what came out, and what should have.
-    exhibit: tuple[Comparison, np.ndarray, np.ndarray] | None = field(default=None, repr=False, compare=False)
+    # The tensor to look at.
+    exhibit: Exhibit | None = field(default=None, repr=False, compare=False)
+    calls: int = 1
 
     @property
     def verdict(self) -> str:
@@ -72,6 +73,7 @@ class Report:
             "verdict": self.verdict,
             "model": self.model,
             "target": self.target,
+            "calls": self.calls,
             "comparisons": list(map(asdict, self.comparisons)),
             "notes": self.notes,
             "undefined": self.undefined,
@@ -89,6 +91,8 @@ class CheckOptions:
     every_op: bool = False
     reproducer: Path | None = None
     tell: Callable[[str], None] = lambda _: None
+    tolerance: Tolerance | None = None
+    calls: int | None = None
 
 
 def check(
@@ -100,13 +104,23 @@ def check(
     seed: int = 0,
     kernels: bool = True,
     every_op: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    calls: int | None = None,
 ) -> Report:
     """Run the model on `target` and in the oracle, on `inputs` or on seeded random ones, and compare.
 
     `expected` holds known results, of outputs or of inner tensors, and both runs are held to them too.
     On a mismatch the report names the op at fault. `every_op` looks for one even if the outputs agree.
+
+    Each element may be as far off as rounding can move it. With `rtol` or `atol`, a float may be off by
+    `atol + rtol * abs(reference)` instead. A graph with state gets several `calls`, and `expected` speaks of
+    the first.
     """
-    return check_with(model, target, inputs, expected, CheckOptions(seed, {"kernels": kernels}, every_op))
+    options = CheckOptions(
+        seed, {"kernels": kernels}, every_op, tolerance=Tolerance.of(rtol, atol), calls=calls
+    )
+    return check_with(model, target, inputs, expected, options)
 
 
 def check_with(
@@ -123,21 +137,30 @@ def check_with(
     own = [spec.name for spec in model.outputs]
     if not set(known) <= set(own):
         model = model._with_outputs(list(dict.fromkeys([*own, *known])))
-    whole = Part(model, random_inputs(model.inputs, options.seed) if inputs is None else inputs)
+    calls = inputs_of_calls(model.inputs, inputs, call_count(model, options.calls), options.seed)
     report = Report(str(model._path), ran_on, notes=model._network.signature.notes)
     try:
-        results = {ORACLE: model.evaluate(whole.inputs)}
+        reference = Reference(model, calls[:1] if target == ORACLE else calls, options.tolerance)
     except UndefinedResult as error:
         return replace(report, undefined=str(error))
+    report = replace(report, calls=len(reference.calls))
+    known = {spec.name: _as_result(known[spec.name], spec) for spec in model.outputs if spec.name in known}
     if target == ORACLE:
-        return _compared(report, model, results, known)
-    with reproducing_failures(options.reproducer, model, whole.inputs, ran_on, options.settings):
-        results[ran_on] = Session(compile_with(model, target, **options.settings)).run(whole.inputs)
-    report = _compared(report, model, results, known)
-    wrong = next((c for c in report.comparisons if c.reference == ORACLE and not c.ok), None)
-    if not wrong and not report.ok:
+        return _with_expected(report, reference, known, None, options.tolerance)
+    with reproducing_failures(options.reproducer, model, calls[0], ran_on, options.settings):
+        session = Session(compile_with(model, target, **options.settings))
+        results = [session.run(arrays) for arrays in reference.calls]
+    report = _with_compiled(report, reference, results, options)
+    is_compiled_right = report.ok
+    report = _with_expected(report, reference, known, results[0], options.tolerance)
+    if is_compiled_right and not report.ok:
         report = replace(report, notes=(*report.notes, _ONLY_EXPECTED_DIFFERS))
-    return _looked_into(report, Trial(whole, results[ORACLE], results[ran_on], wrong), options)
+    if reference.undefined and options.calls and report.ok:
+        return replace(report, undefined=reference.undefined)
+    if reference.undefined:
+        note = f"only {report.calls} of {len(calls)} calls were made, since the result is undefined"
+        return replace(report, notes=(*report.notes, f"{note} {reference.undefined}"))
+    return report
 
 
 def _refuse_misuse(model: Model, target: str, inputs: object, expected: Mapping[str, Any] | None) -> None:
@@ -151,68 +174,76 @@ def _refuse_misuse(model: Model, target: str, inputs: object, expected: Mapping[
         raise InvalidInput("the oracle can only be checked against expected results: pass --expected")
 
 
-def _compared(report: Report, model: Model, results: Mapping[str, Arrays], known: Arrays) -> Report:
-    tolerance = float_tolerance(model._network.graph)
-    found = []
-    for spec in model.outputs:
-        references = {ORACLE: results[ORACLE][spec.name]}
-        if spec.name in known:
-            given = known[spec.name]
-            if given.dtype.kind in "OSUMmc" or given.dtype.names:
-                raise InvalidInput(f"the expected {spec.name!r} holds {given.dtype} values, not numbers")
-            references[EXPECTED] = reinterpret_expected(given, spec)
-        found += [
-            (compare((spec.name, source, reference), actual, wanted, spec.element, tolerance), actual, wanted)
-            for reference, wanted in references.items()
-            for source, outputs in results.items()
-            if source != reference
-            for actual in [outputs[spec.name]]
-        ]
-    exhibit = next((entry for entry in found if not entry[0].ok and entry[1].size == entry[2].size), None)
-    return replace(report, comparisons=tuple(entry[0] for entry in found), exhibit=exhibit)
+def _as_result(given: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    if given.dtype.kind in "OSUMmc" or given.dtype.names:
+        raise InvalidInput(f"the expected {spec.name!r} holds {given.dtype} values, not numbers")
+    given = reinterpret_expected(given, spec)
+    return (
+        given.reshape(spec.shape)
+        if without_unit_axes(given.shape) == without_unit_axes(spec.shape)
+        else given
+    )
 
 
-def _looked_into(report: Report, run: Trial, options: CheckOptions) -> Report:
-    """Finds the op behind a mismatch, or looks for one that agreeing outputs may hide."""
-    is_telling = run.wrong or not _hides_errors(run)
-    if is_telling and not run.wrong and not options.every_op:
-        return report
-    search = Search(run.part, report.target, options.settings)
-    inner = None if is_telling else search.before_saturation()
-    mismatch = next((trial for trial in (run, inner) if trial and trial.wrong), None)
-    if mismatch:
-        options.tell(f"{report.model} differs on {report.target}; looking for the op at fault")
-    # After a mismatch the search has another way to go. A check that was asked for must not be dropped.
-    steps = search.trace_if_possible() if mismatch else search.trace() if options.every_op else ()
-    fault = search.wrong_op(steps, mismatch)
-    report = replace(report, steps=steps)
-    if fault and (run.wrong or fault.kind != "rounding"):
-        hidden = () if run.wrong else ("the outputs agree: with these inputs they hide the error",)
-        return _with_fault(replace(report, notes=(*report.notes, *hidden)), fault, options)
-    return report if is_telling else replace(report, notes=(*report.notes, _saturation_note(inner)))
-
-
-def _hides_errors(run: Trial) -> bool:
-    graph, specs = run.part.graph, run.part.model.outputs
-    tolerance = float_tolerance(graph)
-    return len(graph.nodes) > 1 and all(is_saturated(run.wanted[s.name], s.element, tolerance) for s in specs)
-
-
-def _saturation_note(inner: Trial | None) -> str:
-    doubt = "the outputs are saturated or coarse, and could hide an error"
-    if inner is None or not inner.actual:
-        return f"{doubt}; try other inputs, or --every-op"
-    names = ", ".join(map(repr, list(inner.actual)[-3:]))
-    found = "differs by rounding alone" if inner.wrong else "agrees"
-    return f"{doubt}, so the graph was also checked up to {names}, which {found}"
-
-
-def _with_fault(report: Report, fault: Fault, options: CheckOptions) -> Report:
-    report = replace(report, fault=fault)
-    if wrong := fault.trial.wrong:
-        exhibit = (wrong, fault.trial.actual[wrong.tensor], fault.trial.wanted[wrong.tensor])
-        report = replace(report, exhibit=exhibit)
+def _with_compiled(
+    report: Report, reference: Reference, results: Sequence[Arrays], options: CheckOptions
+) -> Report:
+    bench = Bench(report.target, options.settings, tolerance=options.tolerance)
+    inquiry = Inquiry(reference, results, bench, lambda what: options.tell(f"{report.model} {what}"))
+    fault = inquiry.find_fault(options.every_op)
+    # Each output stands once: in the first call that is wrong, or else in the one that is furthest off.
+    shown = [
+        min(over_calls, key=lambda e: (e.comparison.ok, -e.comparison.error if e.comparison.ok else 0))
+        for over_calls in zip(*inquiry.exhibits)
+    ]
+    report = replace(report, notes=(*report.notes, *inquiry.notes), steps=inquiry.steps, fault=fault)
+    report = _with_exhibits(report, shown)
+    if fault and fault.trial.exhibit:
+        report = replace(report, exhibit=fault.trial.exhibit)
         if options.reproducer:
             write_reproducer(options.reproducer, fault, report.target, options.settings)
             report = replace(report, reproducer=options.reproducer)
     return report
+
+
+def _with_expected(
+    report: Report, reference: Reference, known: Arrays, compiled: Arrays | None, tolerance: Tolerance | None
+) -> Report:
+    for spec in [spec for spec in reference.model.outputs if spec.name in known]:
+        name, dtype = spec.name, spec.element
+        given, wanted = known[name], reference.results[0][name]
+        is_bounded = fits(given, wanted) and not (tolerance and dtype.is_float)
+        bound = (
+            _expected_bound(reference, spec, given)
+            if is_bounded
+            else (tolerance or Tolerance(0, 0)).bound(given)
+        )
+        exhibits = [
+            Exhibit(compare((name, ORACLE, EXPECTED), wanted, given, dtype, bound), wanted, given, bound)
+        ]
+        if compiled is not None:
+            actual = compiled[name]
+            if is_bounded and all(
+                c.ok for c in report.comparisons if (c.tensor, c.reference) == (name, ORACLE)
+            ):
+                # Two correct results can lie on opposite sides of the oracle's.
+                bound = Bound(bound.radius + distances(actual, wanted, dtype) * (1 + 1e-9))
+            comparison = compare((name, report.target, EXPECTED), actual, given, dtype, bound)
+            exhibits.append(Exhibit(comparison, actual, given, bound))
+        report = _with_exhibits(report, exhibits)
+        if is_bounded and (note := rounding_note(exhibits[0], spec, reference)):
+            report = replace(report, notes=(*report.notes, note))
+    return report
+
+
+def _expected_bound(reference: Reference, spec: TensorSpec, given: np.ndarray) -> Bound:
+    """The bound around the oracle's result, as radii that also hold around the expected one."""
+    wanted, bound = reference.results[0][spec.name], reference.bound(spec, given, arithmetic=ANY_RUNTIME)
+    admitted = np.where(bound.outside(given, wanted, spec.element), 0, distances(given, wanted, spec.element))
+    return Bound(np.maximum(bound.radius, admitted))
+
+
+def _with_exhibits(report: Report, exhibits: Sequence[Exhibit]) -> Report:
+    wrong = (found for found in exhibits if not found.comparison.ok and fits(found.actual, found.wanted))
+    comparisons = (*report.comparisons, *(found.comparison for found in exhibits))
+    return replace(report, comparisons=comparisons, exhibit=report.exhibit or next(wrong, None))

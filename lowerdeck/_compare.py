@@ -1,6 +1,9 @@
 """When two results agree. docs/checking.md states the rule."""
 
+import math
 from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -9,12 +12,52 @@ from .graph import DType, Graph, InvalidInput, TensorSpec
 from .graph.arrays import reinterpret_raw_bits, without_unit_axes
 from .graph.cutting import nested_graphs
 
-F32_TOLERANCE = 1e-4
-# A 16-bit result can land one step away at each op, and the steps add up.
-_STEPS_ALLOWED = 4
-# An f32 sum of many terms is rounded many times.
-_F32_STEPS = 32
+# What a few ops' rounding comes to, as a share of a value: for f32, and in steps of a 16-bit type.
+_USUAL_F32_ERROR, _USUAL_STEPS = 1e-4, 4
+# The small probabilities of the sample networks in f32 are off by a few times 1e-4 of themselves.
+_USUAL_ELEMENT_ERROR = 1e-3
 _SATURATED_SHARE = 0.9
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """How far each element of a tensor may lie from its reference."""
+
+    # It broadcasts to the tensor. Where it is infinite, even a NaN is no surprise.
+    radius: np.ndarray
+    # Other values that are as right, along a first axis.
+    choices: np.ndarray | None = None
+    # This many elements, wherever they are, may exceed their radius by up to `stray_size`.
+    strays: int = 0
+    stray_size: float = 0
+
+    def outside(self, actual: np.ndarray, wanted: np.ndarray, dtype: DType) -> np.ndarray:
+        actual = actual.reshape(wanted.shape)
+        errors = distances(actual, wanted, dtype)
+        outside = errors > self.radius
+        for choice in () if self.choices is None else self.choices:
+            outside &= actual != choice
+        if self.strays and np.count_nonzero(outside) <= self.strays:
+            outside &= errors > self.radius + self.stray_size
+        return outside
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A user's own rule for floats, as in `numpy.isclose`."""
+
+    rtol: float
+    atol: float
+
+    @staticmethod
+    def of(rtol: float | None, atol: float | None) -> "Tolerance | None":
+        for name, value in (("rtol", rtol), ("atol", atol)):
+            if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+                raise InvalidInput(f"{name} is a finite number that is not negative, not {value!r}")
+        return None if rtol is None and atol is None else Tolerance(float(rtol or 0), float(atol or 0))
+
+    def bound(self, wanted: np.ndarray) -> Bound:
+        return Bound(self.atol + self.rtol * finite_sizes(wanted))
 
 
 @dataclass(frozen=True)
@@ -28,8 +71,13 @@ class Comparison:
     wrong: int
     # Integers: the largest difference. Floats: that, as a share of the largest reference value.
     error: float
+    # Floats: the bound, in the same units, of the element that comes nearest to its own or furthest past it.
     tolerance: float
     detail: str = ""
+    # Counted from 1.
+    call: int = 1
+    # How many elements are not equal, whether or not their bounds allow it.
+    unequal: int = 0
 
     @property
     def ok(self) -> bool:
@@ -41,49 +89,97 @@ class Comparison:
 
     @property
     def amount(self) -> str:
+        if self.wrong or not self.unequal:
+            return f"{self.wrong} of {self.elements} differ"
         if self.tolerance:
-            return f"{self.error:.1e} (limit {self.tolerance:.0e})"
-        return f"{self.wrong} of {self.elements} differ"
+            return f"{self.error:.1e}, within bounds"
+        return f"{self.unequal} of {self.elements} differ by rounding"
+
+    @property
+    def when(self) -> str:
+        return f" in call {self.call}" if self.call > 1 else ""
 
     def __str__(self) -> str:
-        count = f"{self.wrong} of {self.elements}"
-        return f"{self.tensor!r}: {self.source} differs from {self.reference} in {count}, {self.detail}"
+        count, tensor = f"{self.wrong} of {self.elements}", f"{self.tensor!r}{self.when}"
+        return f"{tensor}: {self.source} differs from {self.reference} in {count}, {self.detail}"
+
+
+class Exhibit(NamedTuple):
+    """A comparison, with all that it was made of."""
+
+    comparison: Comparison
+    actual: np.ndarray
+    wanted: np.ndarray
+    bound: Bound
 
 
 def float_tolerance(graph: Graph) -> float:
-    """What the coarsest float type that the graph computes in allows."""
+    """The usual error of the coarsest float type that the graph computes in, as a share of a peak value."""
     computed = {graph.types[name].dtype for node in graph.nodes for name in node.outputs}
-    coarse = [_STEPS_ALLOWED * _step(dtype) for dtype in computed & {DType.FP16, DType.BF16}]
+    coarse = [_USUAL_STEPS * float(ml_dtypes.finfo(t.numpy).eps) for t in computed & {DType.FP16, DType.BF16}]
     inner = [float_tolerance(nested) for node in graph.nodes for nested in nested_graphs(node)]
-    return max([F32_TOLERANCE, *coarse, *inner])
+    return max([_USUAL_F32_ERROR, *coarse, *inner])
 
 
-def rounding_step(dtype: DType) -> float:
-    """How far an op's own rounding may move a value, as a share of it. fp8 is never computed in."""
-    return {DType.FP32: _F32_STEPS, DType.FP16: 1, DType.BF16: 1}.get(dtype, 0) * _step(dtype)
+def usual_error(graph: Graph) -> float:
+    """As a share of each element. A larger one that its bound admits calls for a closer look."""
+    return max(float_tolerance(graph), _USUAL_ELEMENT_ERROR)
 
 
-def _step(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).eps)
+def fits(actual: np.ndarray, wanted: np.ndarray) -> bool:
+    return without_unit_axes(actual.shape) == without_unit_axes(wanted.shape)
 
 
-def element_errors(actual: np.ndarray, wanted: np.ndarray, dtype: DType) -> np.ndarray:
-    """Each element's error, in the units of `Comparison.error`. A misplaced NaN is infinitely wrong."""
+def finite_sizes(array: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(np.abs(array.astype(np.float64)), posinf=0)
+
+
+def _peak(wanted: np.ndarray) -> float:
+    return float(finite_sizes(wanted).max(initial=np.finfo(np.float32).tiny))
+
+
+def distances(actual: np.ndarray, wanted: np.ndarray, dtype: DType) -> np.ndarray:
+    """A misplaced NaN or infinity is infinitely far."""
     got, want = actual.astype(np.float64), wanted.astype(np.float64)
     with np.errstate(invalid="ignore"):
         errors = np.abs(got - want)
+    errors = np.where(np.isnan(errors), np.inf, errors)
     if not dtype.is_float:
         # float64 cannot tell large integers apart, but the comparison can.
-        return np.where(actual != wanted, np.fmax(errors, 1), 0)
-    same = (got == want) | (np.isnan(got) & np.isnan(want))
-    largest = np.abs(want[np.isfinite(want)]).max(initial=np.finfo(np.float32).tiny)
-    return np.where(same, 0, np.where(np.isnan(errors), np.inf, errors / largest))
+        return np.where(actual != wanted, np.maximum(errors, 1), 0)
+    return np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, errors)
 
 
 def relative_error(actual: np.ndarray, wanted: np.ndarray, dtype: DType) -> float:
     """The largest difference as a share of the largest reference value, for integers too."""
-    error = float(element_errors(actual, wanted, dtype).max(initial=0))
-    return error if dtype.is_float else error / float(np.abs(wanted.astype(np.float64)).max(initial=1))
+    return float(distances(actual, wanted, dtype).max(initial=0)) / max(_peak(wanted), not dtype.is_float)
+
+
+def beyond(share: float, actual: np.ndarray, wanted: np.ndarray, dtype: DType) -> np.ndarray:
+    """The elements that are off by more than a share of their value, and integers that are off at all.
+
+    A value that happens to lie near zero counts as the lower quartile of its tensor.
+    """
+    errors = distances(actual.reshape(wanted.shape), wanted, dtype)
+    if not dtype.is_float or not errors.any():
+        return errors > 0
+    sizes = finite_sizes(wanted)
+    return errors > share * (sizes + _lower_quartile(sizes))
+
+
+def is_wide(bound: Bound, wanted: np.ndarray) -> bool:
+    """Whether the bound would admit values that are off by half, in much of the tensor."""
+    sizes = finite_sizes(wanted)
+    return bool(wanted.size) and bool(np.mean(bound.radius > (sizes + _lower_quartile(sizes)) / 2) > 0.25)
+
+
+def _lower_quartile(sizes: np.ndarray) -> float:
+    return float(np.quantile(sizes[sizes > 0], 0.25) if sizes.any() else np.finfo(np.float16).tiny)
+
+
+def describe_element(flat_index: int, actual: np.ndarray, wanted: np.ndarray) -> str:
+    at = np.unravel_index(flat_index, actual.shape)
+    return f"at {list(map(int, at))}: {actual[at]!s}, not {wanted.reshape(actual.shape)[at]!s}"
 
 
 def is_saturated(array: np.ndarray, dtype: DType, tolerance: float) -> bool:
@@ -111,18 +207,33 @@ def reinterpret_expected(given: np.ndarray, spec: TensorSpec) -> np.ndarray:
 
 
 def compare(
-    names: tuple[str, str, str], actual: np.ndarray, wanted: np.ndarray, dtype: DType, tolerance: float
+    names: tuple[str, str, str],
+    actual: np.ndarray,
+    wanted: np.ndarray,
+    dtype: DType,
+    bound: Bound | float,
+    call: int = 0,
 ) -> Comparison:
-    """`names` are the tensor's, the source's and the reference's."""
-    tolerance = tolerance if dtype.is_float else 0
-    if without_unit_axes(actual.shape) != without_unit_axes(wanted.shape):
+    """`names` are the tensor's, the source's and the reference's.
+
+    A number as the `bound` is a share of the largest reference float: the rule of bundles in format 1.
+    """
+    if not fits(actual, wanted):
         detail = f"shape {list(actual.shape)}, not {list(wanted.shape)}"
-        return Comparison(*names, actual.size, max(actual.size, 1), np.inf, tolerance, detail)
-    wanted = wanted.reshape(actual.shape)
-    errors = element_errors(actual, wanted, dtype)
-    wrong = int(np.count_nonzero(errors > tolerance))
-    detail = ""
-    if wrong:
-        worst = np.unravel_index(errors.argmax(), errors.shape)
-        detail = f"at {list(map(int, worst))}: {actual[worst]!s}, not {wanted[worst]!s}"
-    return Comparison(*names, actual.size, wrong, float(errors.max(initial=0)), tolerance, detail)
+        return Comparison(*names, actual.size, max(actual.size, 1), np.inf, 0, detail, call + 1, actual.size)
+    wanted, unit = wanted.reshape(actual.shape), _peak(wanted) if dtype.is_float else 1
+    if not isinstance(bound, Bound):
+        bound = Bound(np.array(bound * unit if dtype.is_float else 0))
+    errors, outside = distances(actual, wanted, dtype), bound.outside(actual, wanted, dtype)
+    wrong, radius = int(np.count_nonzero(outside)), np.broadcast_to(bound.radius, errors.shape)
+    detail, tolerance = "", 0.0
+    if errors.size:
+        with np.errstate(all="ignore"):
+            excess = np.nan_to_num(errors / np.maximum(radius, 1e-100))
+        worst = int(np.where(outside | (not wrong), excess, -1).argmax())
+        tolerance = float(radius.flat[worst]) / unit if dtype.is_float else 0
+        if wrong:
+            detail = describe_element(worst, actual, wanted)
+            detail += f", where {radius.flat[worst]:.2g} is allowed" if radius.flat[worst] else ""
+    error, unequal = float(errors.max(initial=0)) / unit, int(np.count_nonzero(errors))
+    return Comparison(*names, actual.size, wrong, error, tolerance, detail, call + 1, unequal)

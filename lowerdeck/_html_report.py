@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from ._bounds import ORACLE
 from ._charts import error_plot, escaped, heat_map, histogram
-from ._check import ORACLE, Report
+from ._check import Report
 from ._localise.fault import Fault, attribute_line, signature_line
 from .graph import Error
 
@@ -74,7 +75,7 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _section(report: Report) -> str:
-    rows = [(c.tensor, c.source, c.reference, c.amount, c.verdict) for c in report.comparisons]
+    rows = [(c.tensor, c.source, c.reference, c.amount + c.when, c.verdict) for c in report.comparisons]
     if report.steps:
         rows.append(("(every op)", report.target, ORACLE, *report._ops_summary()))
     parts = [f"<h2>{escaped(report.model)} on {escaped(report.target)}</h2>"]
@@ -87,13 +88,13 @@ def _section(report: Report) -> str:
     parts += [f'<p class="note">Note: {escaped(line)}</p>' for line in report.notes]
     if report.steps:
         blamed = {name for node in report.fault.nodes for name in node.outputs} if report.fault else set()
-        tolerance = max((c.tolerance for c in report.comparisons), default=0)
+        tolerance = max((c.tolerance for c in report.comparisons if c.tolerance < 1), default=0)
         parts += ["<h3>Error along the graph</h3>", error_plot(report.steps, blamed, tolerance)]
     if report.exhibit:
-        comparison = report.exhibit[0]
+        comparison = report.exhibit.comparison
         parts += [
             f"<h3>The wrong tensor, {escaped(repr(comparison.tensor))}</h3>",
-            f'<div class="pair">{heat_map(*report.exhibit)}{histogram(*report.exhibit)}</div>',
+            f'<div class="pair">{heat_map(report.exhibit)}{histogram(report.exhibit)}</div>',
         ]
     return "\n".join(parts)
 

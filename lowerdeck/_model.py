@@ -14,6 +14,7 @@ import numpy as np
 from .graph import InvalidInput, InvalidModel, LoadOptions, Network, Survey, TensorSpec, Unsupported
 from .graph.arrays import fit_inputs
 from .graph.errors import blaming
+from .oracle.jitter import Jitter
 from .runtime.artifact import is_artifact_file
 
 # In the order they are asked: TOSA claims damaged files generously, to say what is wrong with them.
@@ -42,6 +43,15 @@ class Model:
 
     def evaluate(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The oracle's results. Variables start from their initial values in every call."""
+        return self._evaluate(inputs)
+
+    def _evaluate(
+        self,
+        inputs: Mapping[str, Any],
+        state: dict[str, np.ndarray] | None = None,
+        jitter: Jitter | None = None,
+    ) -> dict[str, np.ndarray]:
+        """`state` holds the variables from call to call."""
         graph = self._network.graph
         fitted = fit_inputs(self.inputs, inputs)
         stored = {
@@ -49,11 +59,15 @@ class Model:
             for name, spec in zip(graph.inputs, self.inputs)
         }
         with blaming(self._path):
-            results = _part("oracle", self._network.dialect).evaluate(graph, stored)
+            results = self._oracle.evaluate(graph, stored, state, jitter)
         return {
             spec.name: np.array(results[name]).view(spec.dtype)
             for name, spec in zip(graph.outputs, self.outputs)
         }
+
+    @property
+    def _oracle(self) -> ModuleType:
+        return _part("oracle", self._network.dialect)
 
     def _emit(self) -> Any:
         with blaming(self._path), needing_compiler():

@@ -1,6 +1,7 @@
 """Seeded inputs that a model can take."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -8,10 +9,22 @@ from .graph import InvalidInput, TensorSpec
 
 
 def random_inputs(specs: Sequence[TensorSpec], seed: int = 0) -> dict[str, np.ndarray]:
+    return dict(inputs_of_calls(specs, None, 1, seed)[0])
+
+
+def inputs_of_calls(
+    specs: Sequence[TensorSpec], given: Mapping[str, Any] | None, calls: int, seed: int
+) -> list[Mapping[str, Any]]:
+    """The given inputs in every call, or else fresh random ones in each."""
+    if given is not None:
+        return [given] * calls
     if seed < 0:
         raise InvalidInput(f"a seed cannot be negative, as {seed} is")
     generator = np.random.default_rng(seed)
-    return {spec.name: np.asarray(_draw(spec, generator)).astype(spec.dtype) for spec in specs}
+    return [
+        {spec.name: np.asarray(_draw(spec, generator)).astype(spec.dtype) for spec in specs}
+        for _ in range(calls)
+    ]
 
 
 def _draw(spec: TensorSpec, generator: np.random.Generator) -> np.ndarray:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ._compare import Exhibit, Tolerance, distances, finite_sizes
 from ._compile import compile_flags, compile_with, lowered_text
-from ._localise import Fault, Part, Search, Trial
+from ._localise import Bench, Fault, Part, Search, Trial
 from ._model import Model
 from ._random_inputs import random_inputs
 from ._tensor_files import archive_bytes
@@ -20,6 +21,7 @@ from .graph.files import make_folder, refuse_if_input, write_atomically
 from .graph.text import one_line, printable
 
 _DRIVERS = {"cpu": "local-sync"}
+_RELATIVE_TOLERANCES = (0.0, *(2.0**-power for power in range(2, 22, 2)))
 _FLOAT_TYPES = {DType.FP8E4M3: "f8E4M3FN", DType.FP8E5M2: "f8E5M2"}
 _GUIDE = """\
 run.sh        compiles and runs the part with IREE {iree}'s own tools, and fails as described above
@@ -31,6 +33,14 @@ source.mlir   the part as imported, before any pass
 If module.mlir computes what source.mlir says, the fault is IREE's. If not, it is lowerdeck's.
 The files hold this part's weights and the values that reached it.
 """
+_ONE_TOLERANCE = (
+    "IREE takes one tolerance for a whole tensor, and run.sh has that of the element named above. "
+    "Elements that are larger may fail it although they are right: look at that one."
+)
+_SEVERAL_CALLS = (
+    "The fault needs {count} calls, which calls.mlir makes. The input_*.bin files hold the inputs of each "
+    "call in turn; the other arrays are those of the last."
+)
 
 
 @contextmanager
@@ -49,7 +59,7 @@ def reproducing_failures(
         if folder:
             whole = Part(model, random_inputs(model.inputs) if inputs is None else inputs)
             target = _failing_target(model, target.split(","), settings)
-            fault = Search(whole, target, settings, runs).failing_part(error)
+            fault = Search(whole, Bench(target, settings, runs)).failing_part(error)
             write_reproducer(folder, fault, target, settings)
             more = [*fault.lines(), f"wrote a reproducer: sh {folder / 'run.sh'}"]
         else:
@@ -70,7 +80,8 @@ def _failing_target(model: Model, targets: list[str], settings: Mapping[str, Any
 def write_reproducer(folder: Path, fault: Fault, target: str, settings: Mapping[str, Any]) -> None:
     trial, model = fault.trial, fault.trial.part.model
     settings = {key: value for key, value in settings.items() if key != "dump_ir"}
-    inputs = fit_inputs(model.inputs, trial.part.inputs)
+    calls = [fit_inputs(model.inputs, inputs) for inputs in (*trial.part.earlier, trial.part.inputs)]
+    arrays = [array for inputs in calls for array in inputs.values()]
     source = model.to_mlir()
     lines = [f"{model._path.name!r} on {target}", *fault.lines()]
     notes = [*map(one_line, lines), *([printable(trial.error)] if trial.error else [])]
@@ -79,17 +90,22 @@ def write_reproducer(folder: Path, fault: Fault, target: str, settings: Mapping[
     except BackendError:
         module = source
         notes.append("A pass of lowerdeck's failed, so module.mlir is not lowered, and IREE is not at fault.")
+    flags, is_faithful = _tolerance_flags(trial.exhibit, model) if trial.exhibit else ([], True)
+    notes += [] if is_faithful else [_ONE_TOLERANCE]
+    notes += [_SEVERAL_CALLS.format(count=len(calls))] if trial.part.earlier else []
     guide = _GUIDE.format(iree=version("iree-base-compiler"))
     files = {
         "README.txt": "\n".join([*notes, "", guide]).encode(),
         "source.mlir": source.encode(),
         "module.mlir": module.encode(),
-        "inputs.npz": archive_bytes(inputs),
+        "inputs.npz": archive_bytes(calls[-1]),
         "expected.npz": archive_bytes(trial.wanted),
-        **{f"input_{at}.bin": array.tobytes() for at, array in enumerate(inputs.values())},
+        **{f"input_{at}.bin": array.tobytes() for at, array in enumerate(arrays)},
         **{f"expected_{at}.bin": trial.wanted[spec.name].tobytes() for at, spec in _compared(trial)},
-        "run.sh": _script(trial, target, compile_flags(target, **settings)).encode(),
+        "run.sh": _script(trial, target, compile_flags(target, **settings), flags).encode(),
     }
+    if trial.part.earlier:
+        files["calls.mlir"] = _caller(model, len(calls)).encode()
     for name in files:
         refuse_if_input(folder / name)
     make_folder(folder)
@@ -103,21 +119,48 @@ def _compared(trial: Trial) -> list[tuple[int, TensorSpec]]:
     return [(at, spec) for at, spec in enumerate(trial.part.model.outputs) if spec.name in names]
 
 
-def _script(trial: Trial, target: str, flags: list[str]) -> str:
+def _script(trial: Trial, target: str, flags: list[str], tolerance_flags: list[str]) -> str:
     model, kind = trial.part.model, target.partition(":")[0]
+    calls = len(trial.part.earlier) + 1
     expected = {at: f"{_type(spec)}=@expected_{at}.bin" for at, spec in _compared(trial)}
     run = [
         "iree-run-module",
         "--module=module.vmfb",
+        *(["--module=calls.vmfb"] if trial.part.earlier else []),
         f"--device={_DRIVERS.get(kind, kind)}",
         "--function=main",
-        *(f"--input={_type(spec)}=@input_{at}.bin" for at, spec in enumerate(model.inputs)),
+        *(f"--input={_type(spec)}=@input_{at}.bin" for at, spec in enumerate(model.inputs * calls)),
         *(f"--expected_output={expected.get(at, '(ignored)')}" for at in range(len(model.outputs))),
-        *_tolerance_flags(trial),
+        *tolerance_flags,
     ]
-    commands = (["iree-compile", "module.mlir", "-o=module.vmfb", *flags], run)
+    modules = ["module", "calls"] if trial.part.earlier else ["module"]
+    commands = [*(["iree-compile", f"{name}.mlir", f"-o={name}.vmfb", *flags] for name in modules), run]
     lines = [" \\\n    ".join(map(shlex.quote, command)) for command in commands]
     return "\n".join(["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *lines, ""])
+
+
+def _caller(model: Model, calls: int) -> str:
+    """`iree-run-module` makes one call. This module makes several, and leaves the one at fault as it is."""
+    inputs, outputs = (
+        [f"tensor<{_type(spec)}>" for spec in specs] for specs in (model.inputs, model.outputs)
+    )
+    signature = f"({', '.join(inputs)}) -> ({', '.join(outputs)})"
+    arguments = [[f"%x{call}_{at}" for at in range(len(inputs))] for call in range(calls)]
+    parameters = (f"{name}: {type_}" for names in arguments for name, type_ in zip(names, inputs))
+    results = (f"%y{calls - 1}#{at}" for at in range(len(outputs)))
+    lines = [
+        "module @calls {",
+        f"  func.func private @module.main{signature}",
+        f"  func.func @main({', '.join(parameters)}) -> ({', '.join(outputs)}) {{",
+        *(
+            f"    %y{call}:{len(outputs)} = call @module.main({', '.join(names)}) : {signature}"
+            for call, names in enumerate(arguments)
+        ),
+        f"    return {', '.join(results)} : {', '.join(outputs)}",
+        "  }",
+        "}",
+    ]
+    return "\n".join([*lines, ""])
 
 
 def _type(spec: TensorSpec) -> str:
@@ -129,9 +172,21 @@ def _type(spec: TensorSpec) -> str:
     return "x".join([*map(str, spec.shape), name])
 
 
-def _tolerance_flags(trial: Trial) -> list[str]:
-    if not trial.wrong or not trial.wrong.tolerance:
-        return []
-    wanted = trial.wanted[trial.wrong.tensor].astype(np.float64)
-    allowed = trial.wrong.tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    return ["--expected_rtol=0", *(f"--expected_{t}_threshold={allowed:.9g}" for t in ("f16", "bf16", "f32"))]
+def _tolerance_flags(exhibit: Exhibit, model: Model) -> tuple[list[str], bool]:
+    """One rule that the wrong result fails, and whether it also admits all that the bound does."""
+    comparison, actual, wanted, bound = exhibit
+    dtype = next(spec.element for spec in model.outputs if spec.name == comparison.tensor)
+    if not dtype.is_float:
+        return [], not np.any(bound.radius) and bound.choices is None
+    errors, sizes = distances(actual, wanted, dtype), finite_sizes(wanted)
+    radius = np.nan_to_num(np.broadcast_to(bound.radius, sizes.shape), posinf=0)
+    covering = (
+        Tolerance(rtol, float((radius - rtol * sizes).max(initial=0))) for rtol in _RELATIVE_TOLERANCES
+    )
+    faithful = [rule for rule in covering if (errors > rule.bound(wanted).radius).any()]
+    if faithful:
+        rule = min(faithful, key=lambda rule: float(np.median(rule.bound(wanted).radius)))
+    else:
+        rule = Tolerance(0, comparison.tolerance * float(sizes.max()))
+    thresholds = [f"--expected_{type_}_threshold={rule.atol:.9g}" for type_ in ("f16", "bf16", "f32")]
+    return [f"--expected_rtol={rule.rtol:.9g}", *thresholds], bool(faithful)

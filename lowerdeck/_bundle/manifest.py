@@ -8,18 +8,20 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .._compare import Bound
 from .._tensor_files import parse_arrays
 from ..graph import InvalidInput, TensorSpec, Unsupported
 from ..graph.arrays import reinterpret_raw_bits
 from ..graph.errors import blaming
 from ..graph.files import inside, read_file
 
-BUNDLE_FORMAT = 1
+BUNDLE_FORMAT = 2
 MANIFEST, REPORT = "bundle.json", "report.json"
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
@@ -29,15 +31,18 @@ class Case:
     name: str
     inputs: str
     expected: str
-    # For floats, as a share of the largest expected value. Integers are exact.
-    tolerance: float
     # The file for each target.
     artifacts: dict[str, str]
     notes: Sequence[str] = ()
+    calls: int = 1
+    # The file of each element's bound.
+    bounds: str | None = None
+    # What format 1 has instead: for floats, a share of the largest expected value. Integers are exact.
+    tolerance: float | None = None
 
     @property
     def files(self) -> list[str]:
-        return [self.inputs, self.expected, *self.artifacts.values()]
+        return [self.inputs, self.expected, *filter(None, [self.bounds]), *self.artifacts.values()]
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,40 @@ class Bundle:
         return content
 
     def arrays(self, name: str, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+        """Those of a case that makes one call."""
+        return self.arrays_of_calls(name, specs, 1)[0]
+
+    def arrays_of_calls(
+        self, name: str, specs: Sequence[TensorSpec], calls: int
+    ) -> list[dict[str, np.ndarray]]:
+        stored = iter(self._stored(name, len(specs) * calls))
+        return [{s.name: reinterpret_raw_bits(next(stored), s.dtype) for s in specs} for _ in range(calls)]
+
+    def bounds(self, case: Case, specs: Sequence[TensorSpec]) -> list[dict[str, Bound | float]]:
+        """For each call, by output."""
+        if not case.bounds:
+            return [{spec.name: case.tolerance or 0 for spec in specs}] * case.calls
+        stored = iter(self._stored(case.bounds, 3 * len(specs) * case.calls))
+        with blaming(self.folder / case.bounds):
+            return [{s.name: _bound(s, *islice(stored, 3)) for s in specs} for _ in range(case.calls)]
+
+    def _stored(self, name: str, count: int) -> list[np.ndarray]:
         stored = parse_arrays(self.read(name))
-        if not isinstance(stored, dict) or list(stored) != [f"arr_{at}" for at in range(len(specs))]:
-            raise InvalidInput(f"{self.folder / name} does not hold the {len(specs)} arrays of its artifact")
-        return {s.name: reinterpret_raw_bits(array, s.dtype) for s, array in zip(specs, stored.values())}
+        if (
+            not isinstance(stored, dict)
+            or len(stored) != count
+            or list(stored) != [f"arr_{at}" for at in range(count)]
+        ):
+            raise InvalidInput(f"{self.folder / name} does not hold the {count} arrays of its artifact")
+        return list(stored.values())
+
+
+def _bound(spec: TensorSpec, radius: np.ndarray, choices: np.ndarray, strays: np.ndarray) -> Bound:
+    shapes_fit = radius.shape in ((), spec.shape) and choices.shape[1:] == spec.shape and strays.shape == (2,)
+    are_sizes = all(array.dtype.kind == "f" and (array >= 0).all() for array in (radius, strays))
+    if not (shapes_fit and are_sizes and choices.ndim and np.isfinite(strays).all()):
+        raise InvalidInput(f"it holds no bounds for {spec.name!r}")
+    return Bound(radius, reinterpret_raw_bits(choices, spec.dtype), int(strays[0]), float(strays[1]))
 
 
 def iree_release() -> str:
@@ -72,11 +107,23 @@ def arrays_file(arrays: Sequence[np.ndarray]) -> bytes:
     return buffer.getvalue()
 
 
+def bounds_file(bounds: Sequence[Bound], expected: Sequence[np.ndarray]) -> bytes:
+    arrays = []
+    for bound, wanted in zip(bounds, expected):
+        with np.errstate(over="ignore"):
+            bits = np.asarray(bound.radius, np.float32).view(np.uint32)
+        # Rounded up to 8 significant bits, which compress well.
+        radius = np.asarray((bits + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)).view(np.float32)
+        choices = wanted[None][:0] if bound.choices is None else bound.choices
+        arrays += [radius, choices, np.array([bound.strays, bound.stray_size], np.float64)]
+    return arrays_file(arrays)
+
+
 def manifest_file(cases: Sequence[Case], files: Mapping[str, bytes]) -> bytes:
     manifest = {
         "format": BUNDLE_FORMAT,
         "iree": iree_release(),
-        "cases": [asdict(case) for case in cases],
+        "cases": [{key: value for key, value in asdict(case).items() if value is not None} for case in cases],
         "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
     }
     return json.dumps(manifest, indent=1).encode()
@@ -107,7 +154,9 @@ def _case(entry: Mapping[str, Any], checksums: Mapping[str, str]) -> Case:
     case = Case(**entry)
     if not all(isinstance(text, str) for text in (case.name, *case.notes)) or not case.artifacts:
         raise ValueError("a case is incomplete")
-    if not 0 <= case.tolerance < math.inf:
+    if type(case.calls) is not int or case.calls < 1:
+        raise ValueError(f"{case.calls} is no number of calls")
+    if not case.bounds and not (case.tolerance is not None and 0 <= case.tolerance < math.inf):
         raise ValueError(f"{case.tolerance} is no tolerance")
     if not set(case.files) <= set(checksums):
         raise ValueError(f"a file of {case.name!r} has no checksum")

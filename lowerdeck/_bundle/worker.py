@@ -6,20 +6,22 @@ It writes a line of JSON at each stage, so that what was learned before a crash 
 import json
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .._compare import Comparison, compare
+from .._compare import Bound, Comparison, compare
 from .._timing import ROUNDS, measure
 from ..graph import Error, InvalidInput, NoDevice
 from ..runtime.artifact import Artifact
 from ..runtime.devices import device_for
 from ..runtime.session import Session
 from .manifest import Bundle, Case, read_bundle
+
+Arrays = Mapping[str, np.ndarray]
 
 
 def findings(
@@ -28,27 +30,26 @@ def findings(
     artifact = Artifact(bundle.read(case.artifacts[target]))
     if artifact.target != target:
         raise InvalidInput(f"{case.artifacts[target]} is for {artifact.target}, not {target}")
-    inputs, expected = (
-        bundle.arrays(case.inputs, artifact.inputs),
-        bundle.arrays(case.expected, artifact.outputs),
-    )
+    calls = bundle.arrays_of_calls(case.inputs, artifact.inputs, case.calls)
+    expected = bundle.arrays_of_calls(case.expected, artifact.outputs, case.calls)
+    bounds = bundle.bounds(case, artifact.outputs)
     yield {"device": str(device_for(target, device)), "dispatches": artifact._build.get("dispatches")}
     session, start = Session(artifact, device=device), time.perf_counter()
-    comparisons = _compared(session, inputs, expected, case.tolerance)
+    comparisons = _compared(session, calls, expected, bounds)
     if seconds and all(comparison.ok for comparison in comparisons):
         # A round makes at least four calls, and a slow case must not be taken for one that hangs.
         rounds = max(1, min(ROUNDS, int(seconds / 4 / (time.perf_counter() - start))))
-        calls = {
-            "with_transfers": lambda: session.run(inputs),
-            "without_transfers": session._without_transfers(inputs),
+        ways = {
+            "with_transfers": lambda: session.run(calls[0]),
+            "without_transfers": session._without_transfers(calls[0]),
         }
         yield {
             name: {"median_us": latency.median * 1e6, "best_us": latency.best * 1e6, "calls": latency.calls}
-            for name, latency in measure(calls, seconds, rounds).items()
+            for name, latency in measure(ways, seconds, rounds).items()
         }
         # Fresh memory is often zero, and can hide a race or an element that is never written.
         session.reset()
-        comparisons = _compared(session, inputs, expected, case.tolerance)
+        comparisons = _compared(session, calls, expected, bounds)
     wrong = [comparison for comparison in comparisons if not comparison.ok]
     yield {
         "verdict": "mismatch" if wrong else "pass",
@@ -58,13 +59,26 @@ def findings(
 
 
 def _compared(
-    session: Session, inputs: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], tolerance: float
+    session: Session,
+    calls: Sequence[Arrays],
+    expected: Sequence[Arrays],
+    bounds: Sequence[Mapping[str, Bound | float]],
 ) -> list[Comparison]:
-    results = session.run(inputs)
-    return [
-        compare((s.name, session.target, "numpy"), results[s.name], expected[s.name], s.element, tolerance)
-        for s in session.outputs
-    ]
+    comparisons = []
+    for call, (inputs, wanted, bound) in enumerate(zip(calls, expected, bounds)):
+        results = session.run(inputs)
+        comparisons += [
+            compare(
+                (s.name, session.target, "numpy"),
+                results[s.name],
+                wanted[s.name],
+                s.element,
+                bound[s.name],
+                call,
+            )
+            for s in session.outputs
+        ]
+    return comparisons
 
 
 def main(job: Mapping[str, Any]) -> None:

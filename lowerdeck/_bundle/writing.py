@@ -2,17 +2,22 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._compare import float_tolerance
+from .._bounds import Reference, call_count
+from .._compare import is_wide
 from .._compile import compile_with
 from .._model import Model
-from ..graph import InvalidInput
+from .._random_inputs import inputs_of_calls
+from ..graph import InvalidInput, UndefinedResult
 from ..graph.arrays import fit_inputs
 from ..graph.files import make_folder, write_atomically
 from ..runtime.devices import resolve_target
-from .manifest import MANIFEST, REPORT, Case, arrays_file, manifest_file, read_bundle
+from .manifest import MANIFEST, REPORT, Case, arrays_file, bounds_file, manifest_file, read_bundle
+
+_WIDE = "rounding alone can move these results so far that a pass says little; `lowerdeck check` looks closer"
 
 
 class BundleWriter:
@@ -29,21 +34,41 @@ class BundleWriter:
         self.cases: list[Case] = []
         self._files: dict[str, bytes] = {}
 
-    def add(self, name: str, model: Model, inputs: Mapping[str, Any]) -> None:
+    def add(
+        self,
+        name: str,
+        model: Model,
+        inputs: Mapping[str, Any] | None,
+        calls: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        """Without `inputs`, each call gets random ones."""
         stem = f"{len(self.cases) + 1:02}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[-60:]}"
-        fitted = fit_inputs(model.inputs, inputs)
+        reference = Reference(model, inputs_of_calls(model.inputs, inputs, call_count(model, calls), seed))
+        notes = model._network.signature.notes
+        if reference.undefined and calls:
+            raise UndefinedResult(reference.undefined)
+        if reference.undefined:
+            notes = (*notes, f"the calls end early, since the result is undefined {reference.undefined}")
+        bounds_name = f"{stem}.bounds.npz"
         case = Case(
             name,
             f"{stem}.inputs.npz",
             f"{stem}.expected.npz",
-            float_tolerance(model._network.graph),
             {target: f"{stem}.{target.replace(':', '-')}.vmfb" for target in self.targets},
-            model._network.signature.notes,
+            notes,
+            len(reference.calls),
+            bounds_name,
         )
-        expected = model.evaluate(fitted)
+        expected = [results[spec.name] for results in reference.results for spec in model.outputs]
+        bounds = [reference.full_bound(spec, call) for call in range(case.calls) for spec in model.outputs]
+        if any(is_wide(bound, wanted) for bound, wanted in zip(bounds, expected)):
+            case = replace(case, notes=(*notes, _WIDE))
+        fitted = [fit_inputs(model.inputs, arrays) for arrays in reference.calls]
         self._files |= {
-            case.inputs: arrays_file([fitted[spec.name] for spec in model.inputs]),
-            case.expected: arrays_file([expected[spec.name] for spec in model.outputs]),
+            case.inputs: arrays_file([array for arrays in fitted for array in arrays.values()]),
+            case.expected: arrays_file(expected),
+            bounds_name: bounds_file(bounds, expected),
         } | {
             file: compile_with(model, target, **self._settings)._content
             for target, file in case.artifacts.items()

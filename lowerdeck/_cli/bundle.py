@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from .._model import read_model
-from .._random_inputs import random_inputs
 from . import options
 from .inputs import ArrayFiles
 from .output import note, print_json, say
@@ -20,6 +19,7 @@ def bundle(
     folder: Annotated[Path, typer.Option("-o", metavar="DIR", help="Where to write the bundle.")],
     targets: options.Targets = None,
     inputs: options.Inputs = None,
+    calls: options.Calls = None,
     no_kernels: options.NoKernels = False,
     seed: options.Seed = 0,
     input_shapes: options.InputShapes = None,
@@ -36,7 +36,7 @@ def bundle(
     for path, model in [(path, read_model(path, load)) for path in paths]:
         # Many models are called `model.tosa`, and only their folders tell them apart.
         name = "/".join(path.resolve().parts[-2:]).lstrip("/")
-        writer.add(name, model, files.arrays(model.inputs) if files else random_inputs(model.inputs, seed))
+        writer.add(name, model, files.arrays(model.inputs) if files else None, calls, seed)
     writer.finish()
     names = [case.name for case in writer.cases]
     notes = [f"{case.name}: {line}" for case in writer.cases for line in case.notes]

@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
-from .._check import ORACLE, CheckOptions, Report, check_with
+from .._bounds import ORACLE
+from .._check import CheckOptions, Report, check_with
+from .._compare import Tolerance
 from .._html_report import html_report
 from .._model import read_model
 from ..graph import Error, UndefinedResult
@@ -30,6 +32,11 @@ def check(
     every_op: Annotated[
         bool, typer.Option("--every-op", help="Judge each op too, even if the outputs agree.")
     ] = False,
+    rtol: Annotated[
+        float | None, typer.Option("--rtol", help="Your own rule for floats: ATOL + RTOL * |reference|.")
+    ] = None,
+    atol: Annotated[float | None, typer.Option("--atol", help="See --rtol. The one left out is 0.")] = None,
+    calls: options.Calls = None,
     reproducer: options.Reproducer = None,
     page: Annotated[
         Path | None, typer.Option("--report", metavar="FILE", help="Write an HTML page. Implies --every-op.")
@@ -44,6 +51,7 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Compare compiled results with the numpy oracle's, and both with --expected."""
+    tolerance = Tolerance.of(rtol, atol)
     given, known = ArrayFiles(inputs), ArrayFiles(expected)
     load = options.load_options(input_shapes, outputs, random_weights, given.shapes)
     options.refuse_overwriting(page, [*paths, *given.paths, *known.paths])
@@ -58,10 +66,16 @@ def check(
             failures.append(error)
             continue
         for target in targets:
-            own = re.sub(r"[^\w.-]", "_", f"{number}-{path.name[:80]}-{target}") * is_one_of_many
+            own = re.sub(r"[^\w.-]", "_", f"{number}-{path.name[:80]}-{target}") if is_one_of_many else ""
             settings = options.compile_settings(no_kernels, dump_ir and dump_ir / own, iree_flags)
             chosen = CheckOptions(
-                seed, settings, every_op or bool(page), reproducer and reproducer / own, note
+                seed,
+                settings,
+                every_op or bool(page),
+                reproducer and reproducer / own,
+                note,
+                tolerance,
+                calls,
             )
             try:
                 arrays = given.arrays(model.inputs) if given else None
@@ -97,7 +111,7 @@ def _print_reports(reports: list[Report]) -> None:
         if report.undefined:
             rows.append((report.model, "", report.target, "", "", "undefined"))
         for c in report.comparisons:
-            rows.append((report.model, c.tensor, c.source, c.reference, c.amount, c.verdict))
+            rows.append((report.model, c.tensor, c.source, c.reference, c.amount + c.when, c.verdict))
         if report.steps:
             rows.append((report.model, "(every op)", report.target, ORACLE, *report._ops_summary()))
     print_table(("model", "tensor", "result of", "against", "error", "verdict"), rows)

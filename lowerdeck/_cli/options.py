@@ -71,6 +71,12 @@ Reproducer = Annotated[
 Threads = Annotated[
     int | None, typer.Option("--threads", min=1, help="CPU threads; by default, as suits the graph.")
 ]
+Calls = Annotated[
+    int | None,
+    typer.Option(
+        "--calls", metavar="N", min=1, help="Calls in a row. By default 1, or several if there is state."
+    ),
+]
 Seed = Annotated[int, typer.Option("--seed", min=0, help="The seed of random inputs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

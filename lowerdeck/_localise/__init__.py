@@ -4,33 +4,38 @@ One compile that returns every tensor judges each op on the inputs it really had
 shows nothing, the graph is cut in halves with the oracle's values at the cut.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
+from .._compare import distances
 from ..graph import BackendError, Error, Unsupported
 from ..graph.processes import TimedOut
 from .fault import Fault
-from .parts import Cutter, Part
+from .parts import Cutter, Part, Values
 from .search import around, narrowest
 from .trials import Bench, Step, Trial, trace
 
-__all__ = ["Fault", "Part", "Search", "Step", "Trial"]
+__all__ = ["Bench", "Fault", "Part", "Search", "Step", "Trial", "growth"]
+
+# A look at fused code stops at eighths of the graph, since each part costs a compile.
+_MOST_HALVINGS = 3
 
 
 class Search:
-    """With `runs` off, parts are only compiled, which needs no device."""
-
-    def __init__(self, whole: Part, target: str, settings: Mapping[str, Any], runs: bool = True) -> None:
-        self._whole = whole
+    def __init__(self, whole: Part, bench: Bench) -> None:
+        self._whole, self._bench = whole, bench
         self._cutter = Cutter(whole.model, whole.inputs)
-        self._bench = Bench(target, settings, runs)
         self._count = len(self._cutter.nodes)
         self._trials: dict[tuple[int, int, bool], Trial] = {}
+        # Every tensor, from the run that `trace` judged.
+        self._traced: Values = {}
 
     def trace(self) -> tuple[Step, ...]:
-        return trace(self._cutter, self._bench) if self._count else ()
+        if not self._count:
+            return ()
+        steps, self._traced = trace(self._cutter, self._bench)
+        return steps
 
     def trace_if_possible(self) -> tuple[Step, ...]:
         try:
@@ -51,7 +56,7 @@ class Search:
         elif mismatch is None:
             return None
         elif self._is_rounding(steps, mismatch):
-            return self._rounding(steps, mismatch)
+            return self.rounding(steps, mismatch)
         else:
             trial = self._attempt(*narrowest(len(mismatch.part.graph.nodes), self._differs))
         if not trial.wrong:
@@ -98,20 +103,41 @@ class Search:
         alone = (suspect.position, suspect.position + 1)
         return self._attempt(*around(alone, (0, self._count), partial(self._differs, exposed=True)), True)
 
-    def _is_rounding(self, steps: Sequence[Step], mismatch: Trial) -> bool:
-        """Every op was judged and is right, and still the outputs differ."""
-        outputs = set(mismatch.part.graph.outputs)
-        all_judged = all(step.own_error is not None for step in steps)
-        return all_judged and any(step.differs and step.tensor in outputs for step in steps)
+    def _traced_results(self, run: Trial) -> Values:
+        pairs = zip(run.part.graph.outputs, run.part.model.outputs)
+        return {spec.name: self._traced[name].view(spec.dtype) for name, spec in pairs}
 
-    def _rounding(self, steps: Sequence[Step], mismatch: Trial) -> Fault:
-        first = next(at for at, step in enumerate(steps) if step.differs)
-        worst = max(steps[: first + 1], key=lambda step: step.own_error or 0)
-        remarks = (
-            f"the first result beyond the tolerance is that of {steps[first].op} {steps[first].name!r}",
-            f"up to there, {worst.op} {worst.name!r} adds the largest error, {worst.own_error:.1e}",
+    def _is_rounding(self, steps: Sequence[Step], mismatch: Trial) -> bool:
+        """Every op was judged and is right, in a run that gave the very results that differ."""
+        if not steps or any(step.own_error is None for step in steps):
+            return False
+        traced = self._traced_results(mismatch)
+        return all(
+            not distances(mismatch.actual[spec.name], traced[spec.name], spec.element).any()
+            for spec in mismatch.part.model.outputs
         )
-        return Fault("rounding", mismatch, (), None, remarks, self._bench.compiles)
+
+    def rounding(self, steps: Sequence[Step], mismatch: Trial) -> Fault:
+        return Fault("rounding", mismatch, (), None, growth(steps), self._bench.compiles)
+
+    def hidden_by_fusion(self, run: Trial) -> Fault | None:
+        """Unless the traced run vouches for `run`, judges parts that are short enough for narrow bounds."""
+        if self._traced and not run.is_far_from(self._traced_results(run)):
+            return None
+        runs = [(0, self._count)]
+        for _ in range(_MOST_HALVINGS):
+            halves = [half for a, b in runs if b - a > 2 for half in ((a, (a + b) // 2), ((a + b) // 2, b))]
+            runs = []
+            for start, stop in halves:
+                trial = self._attempt(start, stop)
+                if trial.wrong:
+                    search = Search(trial.part, self._bench)
+                    fault = search.wrong_op(search.trace_if_possible(), trial)
+                    if fault and fault.kind != "rounding":
+                        return fault
+                elif trial.actual and trial.is_far_from(trial.wanted):
+                    runs.append((start, stop))
+        return None
 
     def _pruned(self, trial: Trial, output: str) -> Trial:
         """Ops of other branches may lie between those that matter."""
@@ -126,20 +152,28 @@ class Search:
         for part in self._cutter.inner_parts(fault.nodes[0]) if fault.kind == "op" else ():
             trial = self._bench.attempt(part)
             if trial.wrong:
-                search = Search(part, self._bench.target, self._bench.settings)
+                search = Search(part, self._bench)
                 inner = search.wrong_op(search.trace_if_possible(), trial)
                 if inner and inner.nodes:
                     remarks = (*inner.remarks, f"it is inside {fault.nodes[0]}")
-                    return replace(inner, remarks=remarks, compiles=inner.compiles + self._bench.compiles)
+                    return replace(inner, remarks=remarks, compiles=self._bench.compiles)
         return None
 
     def _with_path(self, fault: Fault, fails: Callable[[Trial], bool]) -> Fault:
-        part, bench = fault.trial.part, self._bench
-        path: str | None = "portable"
-        if bench.is_tuned(part):
-            portable = bench.attempt(part, kernels=False)
-            path = "both" if fails(portable) else None if portable.error else "tuned"
-        return replace(fault, path=path, compiles=bench.compiles)
+        path = self._bench.path_at_fault(fault.trial.part, fails)
+        return replace(fault, path=path, compiles=self._bench.compiles)
+
+
+def growth(steps: Sequence[Step]) -> tuple[str, ...]:
+    """Where differences that no op is to blame for become large."""
+    first = next((at for at, step in enumerate(steps) if step.differs), None)
+    if first is None:
+        return ()
+    worst = max(steps[: first + 1], key=lambda step: step.own_error or 0)
+    return (
+        f"the first result that is far from the oracle's is that of {steps[first].op} {steps[first].name!r}",
+        f"up to there, {worst.op} {worst.name!r} adds the largest error, {worst.own_error or 0:.1e}",
+    )
 
 
 def _has_failed(trial: Trial) -> bool:

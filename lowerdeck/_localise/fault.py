@@ -8,7 +8,7 @@ import numpy as np
 from ..graph import Graph, Node
 from .trials import Trial
 
-Kind = Literal["op", "together", "rounding", "failure", "unknown"]
+Kind = Literal["op", "together", "calls", "rounding", "failure", "unknown"]
 
 _MOST_OPS_SHOWN = 12
 _MOST_VALUES_SHOWN = 8
@@ -39,10 +39,12 @@ class Fault:
         if self.kind == "together" and self.trial.wrong:
             last = next(node for node in self.nodes if self.trial.wrong.tensor in node.outputs)
             return f"{last} is wrong only when these {count} ops are compiled together"
+        if self.kind == "calls":
+            return f"call {len(self.trial.part.earlier) + 1} is wrong only after the calls before it"
         if self.kind == "failure":
             return f"{self.nodes[0] if count == 1 else f'a part of {count} ops'} fails to compile or run"
         if self.kind == "rounding":
-            return "no op is wrong by itself: differences within the tolerance grow along the graph"
+            return "no op is wrong by itself: rounding alone breaks the tolerance"
         return "no op could be blamed: no smaller part of the graph fails"
 
     def ops(self) -> list[dict[str, Any]]:
@@ -61,14 +63,17 @@ class Fault:
     def findings(self) -> list[str]:
         found = [_PATHS[self.path]] if self.path else []
         if wrong := self.trial.wrong:
-            found.insert(0, f"{wrong.tensor!r} differs in {wrong.wrong} of {wrong.elements}, {wrong.detail}")
+            found.insert(
+                0,
+                f"{wrong.tensor!r}{wrong.when} differs in {wrong.wrong} of {wrong.elements}, {wrong.detail}",
+            )
         return [*found, *self.remarks]
 
     def lines(self) -> list[str]:
         lines = [self.headline]
         for op in self.ops()[-_MOST_OPS_SHOWN:]:
             lines.append(f"  {op['op']} {op['name']!r}: {signature_line(op)}")
-            lines += [f"    {attribute_line(op)}"] * bool(op["attributes"])
+            lines += [f"    {attribute_line(op)}"] if op["attributes"] else []
         if len(self.nodes) > _MOST_OPS_SHOWN:
             lines.insert(1, f"  ({len(self.nodes) - _MOST_OPS_SHOWN} ops before these)")
         return lines + [f"  {line}" for line in self.findings()]

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._compare import Comparison, compare, float_tolerance, is_saturated, rounding_step
+from .._compare import float_tolerance, is_saturated
 from .._model import Model
-from ..graph import DType, Error, Graph, Network, Node, Signature, TensorSpec, UndefinedResult
+from ..graph import DType, Graph, Network, Node, Signature, TensorSpec, UndefinedResult
 from ..graph.arrays import fit_inputs
 from ..graph.cutting import cut, nested_graphs, touches_state
 
@@ -21,6 +21,8 @@ _LONGEST_TAIL = 64
 class Part:
     model: Model
     inputs: Values
+    # The inputs of the calls that must be made first.
+    earlier: tuple[Values, ...] = ()
 
     @staticmethod
     def of(graph: Graph, values: Values, origin: Model) -> "Part":
@@ -40,41 +42,15 @@ class Part:
         graph = cut(self.graph, [output])
         read = {name for node in graph.nodes for name in node.inputs}
         graph = replace(graph, inputs=tuple(name for name in graph.inputs if name in read))
-        return Part.of(graph, self.inputs, self.model)
+        return Part.of(graph, self.stored_inputs(), self.model)
 
-    def judge(self, actual: Values, wanted: Values, source: str) -> list[Comparison]:
-        """A float result may also be as far off as rounding its inputs would move it."""
-        tolerance = float_tolerance(self.graph)
-        comparisons = []
-        for spec in self.model.outputs:
-            names, pair = (spec.name, source, "numpy"), (actual[spec.name], wanted[spec.name])
-            found = compare(names, *pair, spec.element, tolerance)
-            if not found.ok and spec.element.is_float:
-                found = compare(names, *pair, spec.element, max(tolerance, self._noise(spec, pair[1])))
-            comparisons.append(found)
-        return comparisons
-
-    def _noise(self, output: TensorSpec, wanted: np.ndarray) -> float:
-        """Large where terms cancel, as in the mean of centred values."""
-        try:
-            near, far = (
-                compare(("", "", ""), self._shaken(steps)[output.name], wanted, output.element, 0).error
-                for steps in (1, 4)
-            )
-        except Error:
-            return 0
-        # What does not grow with the shaking is a jump, as of FLOOR, and excuses nothing.
-        return near if 2 * near < far < np.inf else 0
-
-    def _shaken(self, steps: int) -> Values:
-        generator = np.random.default_rng(0)
-        inputs = dict(self.inputs)
-        for spec in self.model.inputs:
-            if spec.element.is_float:
-                change = steps * rounding_step(spec.element) * generator.choice([-1, 1], spec.shape)
-                with np.errstate(all="ignore"):
-                    inputs[spec.name] = (inputs[spec.name].astype(float) * (1 + change)).astype(spec.dtype)
-        return self.model.evaluate(inputs)
+    def stored_inputs(self) -> dict[str, np.ndarray]:
+        """By the graph's names, and in its signless types."""
+        fitted = fit_inputs(self.model.inputs, self.inputs)
+        return {
+            name: fitted[spec.name].view(spec.element.signless.numpy)
+            for name, spec in zip(self.graph.inputs, self.model.inputs)
+        }
 
 
 class Cutter:
@@ -89,11 +65,7 @@ class Cutter:
         for node in self.nodes:
             if self._constant.issuperset(node.inputs) and not touches_state(node):
                 self._constant.update(node.outputs)
-        fitted = fit_inputs(model.inputs, inputs)
-        self.values: dict[str, np.ndarray] = dict(self.graph.constants) | {
-            name: fitted[spec.name].view(spec.element.signless.numpy)
-            for name, spec in zip(self.graph.inputs, model.inputs)
-        }
+        self.values = dict(self.graph.constants) | Part(model, inputs).stored_inputs()
         whole = self.part(0, len(self.nodes), exposed=True)
         try:
             self.values |= whole.model.evaluate(whole.inputs)

@@ -2,17 +2,20 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._compare import Comparison, compare, float_tolerance, relative_error
+from .._bounds import Reference
+from .._compare import Comparison, Exhibit, Tolerance, beyond, relative_error, usual_error
 from .._compile import compile_with, lowered_text
 from ..graph import BackendError, Error, UndefinedResult, Unsupported
 from ..graph.cutting import touches_state
 from ..runtime.session import Session
 from .parts import Cutter, Part, Values
 
+# Times the usual error: 0.4% in f32, and 1.6% in f16.
+_FAR = 4
 _BUILD_FACTS = re.compile(r'lowerdeck\.build = "[^"]*"')
 
 
@@ -22,8 +25,20 @@ class Trial:
     wanted: Values = field(default_factory=dict)
     actual: Values = field(default_factory=dict)
     # The first result that differs.
-    wrong: Comparison | None = None
+    exhibit: Exhibit | None = None
     error: Error | None = None
+
+    @property
+    def wrong(self) -> Comparison | None:
+        return self.exhibit.comparison if self.exhibit else None
+
+    def is_far_from(self, other: Values) -> bool:
+        """Whether its results differ from these by enough to be worth more compiles."""
+        usual = _FAR * usual_error(self.part.graph)
+        return any(
+            beyond(usual, self.actual[spec.name], other[spec.name], spec.element).any()
+            for spec in self.part.model.outputs
+        )
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,7 @@ class Step:
     op: str
     name: str
     tensor: str
-    # Against the oracle's run of the whole graph.
+    # Against the oracle's run of the whole graph. It `differs` if that is more than a few ops' rounding.
     error: float
     differs: bool
     # Against the oracle's run of this op on the very inputs that it had. None where that has no result.
@@ -43,33 +58,54 @@ class Step:
 
 
 class Bench:
-    """One target and one set of compile options."""
+    """One target and one set of compile options. With `runs` off, parts are only compiled."""
 
-    def __init__(self, target: str, settings: Mapping[str, Any], runs: bool = True) -> None:
-        self.target, self.runs = target, runs
+    def __init__(
+        self, target: str, settings: Mapping[str, Any], runs: bool = True, tolerance: Tolerance | None = None
+    ) -> None:
+        self.target, self.runs, self.tolerance = target, runs, tolerance
         self.settings = {key: value for key, value in settings.items() if key != "dump_ir"}
         self.compiles = 0
 
     def run(self, part: Part, **changes: Any) -> Values:
         self.compiles += 1
         artifact = compile_with(part.model, self.target, **self.settings | changes)
-        return Session(artifact).run(part.inputs) if self.runs else {}
+        if not self.runs:
+            return {}
+        session = Session(artifact)
+        for inputs in part.earlier:
+            session.run(inputs)
+        return session.run(part.inputs)
 
     def attempt(self, part: Part, **changes: Any) -> Trial:
-        try:
-            wanted = part.model.evaluate(part.inputs)
-        except UndefinedResult:
-            if self.runs:
-                return Trial(part)
-            wanted = {}
+        reference = self.reference(part)
+        if self.runs and not reference:
+            return Trial(part)
+        wanted = reference.results[-1] if reference else {}
         try:
             actual = self.run(part, **changes)
         except (BackendError, Unsupported) as error:
             return Trial(part, wanted, error=error)
-        comparisons = part.judge(actual, wanted, self.target) if self.runs else []
-        return Trial(part, wanted, actual, next((c for c in comparisons if not c.ok), None))
+        if not (reference and self.runs):
+            return Trial(part, wanted)
+        judged = (
+            reference.judge(s, actual[s.name], self.target, len(part.earlier)) for s in part.model.outputs
+        )
+        return Trial(part, wanted, actual, next((found for found in judged if not found.comparison.ok), None))
 
-    def is_tuned(self, part: Part) -> bool:
+    def reference(self, part: Part) -> Reference | None:
+        try:
+            return Reference(part.model, [*part.earlier, part.inputs], self.tolerance)
+        except UndefinedResult:
+            return None
+
+    def path_at_fault(self, part: Part, fails: Callable[[Trial], bool]) -> str | None:
+        if not self._is_tuned(part):
+            return "portable"
+        portable = self.attempt(part, kernels=False)
+        return "both" if fails(portable) else None if portable.error else "tuned"
+
+    def _is_tuned(self, part: Part) -> bool:
         """Whether `--no-kernels` would change how the part is compiled."""
         if not self.settings.get("kernels", True):
             return False
@@ -83,18 +119,14 @@ class Bench:
         return _BUILD_FACTS.sub("", tuned) != _BUILD_FACTS.sub("", portable)
 
 
-def trace(cutter: Cutter, bench: Bench) -> tuple[Step, ...]:
-    """Judges every op with one compile."""
+def trace(cutter: Cutter, bench: Bench) -> tuple[tuple[Step, ...], Values]:
+    """Judges every op with one compile, and gives every tensor of that run."""
     seen = ChainMap(dict(bench.run(cutter.part(0, len(cutter.nodes), exposed=True))), cutter.values)
-    tolerance = float_tolerance(cutter.graph)
+    tolerance = usual_error(cutter.graph)
     steps = []
     for position, node in enumerate(cutter.nodes):
         part = cutter.part(position, position + 1, exposed=True, values=seen)
-        try:
-            own = {} if touches_state(node) else part.model.evaluate(part.inputs)
-        except UndefinedResult:
-            own = {}
-        wrong = {c.tensor for c in part.judge(seen, own, bench.target) if not c.ok} if own else set()
+        own = None if touches_state(node) else bench.reference(part)
         for spec in part.model.outputs:
             actual, wanted = seen[spec.name], cutter.values[spec.name]
             step = Step(
@@ -103,9 +135,9 @@ def trace(cutter: Cutter, bench: Bench) -> tuple[Step, ...]:
                 node.name,
                 spec.name,
                 relative_error(actual, wanted, spec.element),
-                not compare(("", "", ""), actual, wanted, spec.element, tolerance).ok,
-                relative_error(actual, own[spec.name], spec.element) if own else None,
-                spec.name in wrong,
+                bool(beyond(tolerance, actual, wanted, spec.element).any()),
+                relative_error(actual, own.results[0][spec.name], spec.element) if own else None,
+                own is not None and not own.judge(spec, actual, bench.target).comparison.ok,
             )
             steps.append(step)
-    return tuple(steps)
+    return tuple(steps), seen

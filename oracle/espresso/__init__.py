@@ -4,13 +4,18 @@ Every layer sees its inputs as (seq, n, k, h, w), and takes its node's attribute
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...graph import Graph, Node
 from ...graph.errors import blaming
+from ..jitter import Jitter
 from . import dense, movement, pointwise, windows
+from .roundoff import effect, jittered
+
+__all__ = ["effect", "evaluate"]
 
 LAYERS: dict[str, Callable[..., Any]] = {
     "activation": pointwise.activation,
@@ -47,14 +52,16 @@ LAYERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(graph: Graph, inputs: Mapping[str, np.ndarray], state: object = None) -> dict[str, np.ndarray]:
+def evaluate(
+    graph: Graph, inputs: Mapping[str, np.ndarray], state: object = None, jitter: Jitter | None = None
+) -> dict[str, np.ndarray]:
     """The graph's outputs as f32. An Espresso network has no state."""
     blobs = {**graph.constants, **inputs}
     last_reader = {name: node for node in graph.nodes for name in node.inputs}
     outputs = set(graph.outputs)
     with np.errstate(all="ignore"):
         for node in graph.nodes:
-            for name, result in zip(node.outputs, _run(node, blobs)):
+            for name, result in zip(node.outputs, _run(node, blobs, jitter)):
                 blobs[name] = result.reshape(graph.types[name].shape)
             for name in set(node.inputs) - outputs:
                 if last_reader[name] is node:
@@ -62,8 +69,9 @@ def evaluate(graph: Graph, inputs: Mapping[str, np.ndarray], state: object = Non
         return {name: np.array(blobs[name], np.float32, order="C") for name in graph.outputs}
 
 
-def _run(node: Node, blobs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+def _run(node: Node, blobs: Mapping[str, np.ndarray], jitter: Jitter | None) -> list[np.ndarray]:
     operands = [np.array(blobs[name], np.float64, copy=None, ndmin=5) for name in node.inputs]
     with blaming(node):
-        results = LAYERS[node.op](*operands, **node.attributes)
+        layer = partial(jittered, jitter, node.op, LAYERS[node.op]) if jitter else LAYERS[node.op]
+        results = layer(*operands, **node.attributes)
     return results if isinstance(results, list) else [results]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...graph import DType
+from ..jitter import Jitter
 from . import pointwise
 from .movement import as_indices
 
@@ -33,7 +35,11 @@ def lstm(
     gates: Sequence[str],
     cell_clip: float,
     all_steps: bool,
+    jitter: Jitter | None = None,
 ) -> list[np.ndarray]:
+    def rounded(exact: np.ndarray) -> np.ndarray:
+        return jitter.rounded(exact, DType.FP32, jitter.step() * np.abs(exact)) if jitter else exact
+
     steps, batch = x.shape[:2]
     hidden = hidden_weights[0].shape[1]
     initial = [state.reshape(-1, hidden) for state in states] or [np.zeros((1, hidden))] * 4
@@ -44,9 +50,23 @@ def lstm(
         h, c = initial[2 * direction : 2 * direction + 2]
         from_input = x[..., 0, 0] @ input_weights[direction].T.astype(np.float64) + biases[direction]
         recurrent = hidden_weights[direction].T.astype(np.float64)
+        if jitter:
+            input_sizes = np.abs(x[..., 0, 0]) @ np.abs(input_weights[direction].T) + np.abs(
+                biases[direction]
+            )
+            hidden_sizes = np.abs(recurrent)
         for step in reversed(range(steps)) if direction else range(steps):
-            i, f, o, g = np.split(from_input[step] + h @ recurrent, 4, axis=1)
-            c = np.clip(gate(f) * c + gate(i) * np.tanh(g), -cell_clip, cell_clip)
-            h = y[step, :, direction] = gate(o) * np.tanh(c)
+            z = from_input[step] + h @ recurrent
+            if jitter:
+                magnitude = input_sizes[step] + np.abs(h) @ hidden_sizes
+                # Rounding a gate near 1/2 does as much as rounding an argument near 1.
+                error = jitter.sum_error(z, magnitude, x.shape[2] + hidden)
+                z = jitter.rounded(
+                    z, DType.FP32, error + jitter.step() * (np.arange(4 * hidden) < 3 * hidden)
+                )
+            i, f, o, g = np.split(z, 4, axis=1)
+            kept, added = rounded(gate(f) * c), rounded(gate(i) * np.tanh(g))
+            c = np.clip(kept + added, -cell_clip, cell_clip)
+            h = y[step, :, direction] = rounded(gate(o) * np.tanh(c))
         finals += [h, c]
     return [y if all_steps else np.concatenate(finals[::2], axis=1), *finals]

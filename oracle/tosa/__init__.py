@@ -11,10 +11,12 @@ import numpy as np
 from ...graph import Graph, Node, UndefinedResult
 from ...graph.errors import blaming
 from ...graph.limits import LOOP_ITERATIONS
+from ..jitter import Jitter
 from . import elementwise, movement, quantised, reductions, windows
 from .numbers import Types, narrowed, widened
+from .roundoff import Application, effect, jittered
 
-__all__ = ["evaluate"]
+__all__ = ["effect", "evaluate"]
 
 # Each takes widened operands, then `types` and the attributes by keyword.
 ARITHMETIC = elementwise.OPERATORS | quantised.OPERATORS | reductions.OPERATORS | windows.OPERATORS
@@ -26,10 +28,11 @@ class _Call:
     variables: State
     # For all loops together, since nested ones would multiply their limits.
     iterations_left: int
+    jitter: Jitter | None
 
 
 def evaluate(
-    graph: Graph, inputs: Mapping[str, np.ndarray], state: State | None = None
+    graph: Graph, inputs: Mapping[str, np.ndarray], state: State | None = None, jitter: Jitter | None = None
 ) -> dict[str, np.ndarray]:
     """The graph's outputs. `state` carries variables from call to call; an empty one starts afresh."""
     variables = {
@@ -38,7 +41,7 @@ def evaluate(
     } | (state or {})
     arguments = [_signless(np.asarray(inputs[name]), graph, name) for name in graph.inputs]
     with np.errstate(all="ignore"):
-        results = _run(graph, arguments, _Call(variables, LOOP_ITERATIONS.value))
+        results = _run(graph, arguments, _Call(variables, LOOP_ITERATIONS.value, jitter))
     if state is not None:
         state.update(variables)
     # Copies, since a result may be a view of an input, a constant or a variable.
@@ -80,8 +83,12 @@ def _apply(node: Node, graph: Graph, operands: list[np.ndarray], call: _Call) ->
         return []
     out = graph.types[node.outputs[0]]
     source = graph.types[node.inputs[0]].dtype
-    results = ARITHMETIC[node.op](*map(widened, operands), types=Types(source, out), **attributes)
-    return [narrowed(result, out) for result in (results if isinstance(results, tuple) else [results])]
+    op = Application(ARITHMETIC[node.op], list(map(widened, operands)), Types(source, out), attributes)
+    results = op.on()
+    results = results if isinstance(results, tuple) else [results]
+    if call.jitter and out.dtype.is_float:
+        results = [jittered(call.jitter, node.op, op, result) for result in results]
+    return [narrowed(result, out) for result in results]
 
 
 def _loop(condition: Graph, body: Graph, values: list[np.ndarray], call: _Call) -> list[np.ndarray]:

@@ -19,7 +19,7 @@ NAN, INF = np.nan, np.inf
         ([[1, 2, 3], [4, 5, 6]], [[1, 2], [3, 4], [5, 6]], "i8", 6),
     ],
 )
-def test_the_rule(actual, wanted, dtype, wrong):
+def test_the_rule_of_bundles_in_format_1(actual, wanted, dtype, wrong):
     arrays = (np.array(values, DType(dtype).numpy) for values in (actual, wanted))
     assert compare(("y", "cpu", "numpy"), *arrays, DType(dtype), 1e-4).wrong == wrong
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
+from lowerdeck._bounds import Reference
 from lowerdeck._check import CheckOptions, check_with
 from lowerdeck._localise import Fault, Part, Trial
 from lowerdeck._localise.parts import Cutter
@@ -31,8 +32,10 @@ def chain(names=("first", "second", "third")):
     return g, x
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 37, 1000])
-@pytest.mark.parametrize("length", [1, 2, 3, 9])
+@pytest.mark.parametrize(
+    ("count", "length"),
+    [(count, length) for count in (1, 2, 3, 37, 1000) for length in (1, 2, 3, 9) if length <= count],
+)
 def test_the_search_finds_any_run_in_logarithmically_many_trials(count, length):
     for first in range(count - length + 1):
         trials = set()
@@ -119,7 +122,7 @@ def test_a_fault_that_needs_fusion_is_found_by_cutting(faults, tmp_path):
     assert run_reproducer(tmp_path / "bug").returncode == 1
     # The script's tolerance must let a right result pass.
     script = tmp_path / "bug/run.sh"
-    (tmp_path / "bug/expected_0.bin").write_bytes((report.exhibit[1] * np.float32(1 + 2e-5)).tobytes())
+    (tmp_path / "bug/expected_0.bin").write_bytes((report.exhibit[1] * np.float32(1 + 5e-7)).tobytes())
     assert run_reproducer(script.parent).returncode == 0
 
 
@@ -130,16 +133,17 @@ def test_rounding_that_grows_is_blamed_on_no_op(faults):
     x = g.op("ADD", g.input(RANDOM.uniform(1, 2, 32).astype(np.float32)), np.float32([1000]), name="nudged")
     g.output(g.op("SUB", x, np.float32([1000]), name="cancelling"))
     report = checked(g)
-    assert (report.verdict, report.fault.kind) == ("mismatch", "rounding")
-    assert "beyond the tolerance is that of SUB 'cancelling'" in str(report)
-    assert "ADD 'nudged' adds the largest error" in str(report)
+    assert (report.verdict, report.fault) == ("pass", None)
+    for words in ("Rounding alone can do that", "2 ops were judged one by one", "that of SUB 'cancelling'"):
+        assert words in str(report)
+    strict = lowerdeck.check(g.model(), inputs=g.arrays, rtol=1e-5)
+    assert (strict.verdict, strict.fault.kind) == ("mismatch", "rounding")
+    assert "ADD 'nudged' adds the largest error" in str(strict)
 
 
 def judged(g, change):
-    cutter = Cutter(g.model(), g.arrays)
-    part = cutter.part(0, 1)
-    wanted = part.model.evaluate(part.inputs)
-    return part.judge({name: change(array) for name, array in wanted.items()}, wanted, "cpu")[0].ok
+    reference, (spec,) = Reference(g.model(), [g.arrays]), g.model().outputs
+    return reference.judge(spec, change(reference.results[0][spec.name]), "cpu").comparison.ok
 
 
 def test_a_sum_that_cancels_may_be_off_by_its_terms_rounding_and_no_more():
@@ -223,3 +227,33 @@ def test_a_time_out_leaves_the_whole_graph(faults, monkeypatch, tmp_path):
     with pytest.raises(lowerdeck.Error, match="LOWERDECK_MAX_COMPILE_SECONDS"):
         checked(g, reproducer=tmp_path / "bug")
     assert "[SUCCESS]" in run_reproducer(tmp_path / "bug").stdout
+
+
+def cancelling(g):
+    """Rounding the sum leaves so few digits that the result's bounds say nothing."""
+    x = g.input(RANDOM.uniform(1, 2, (1, 4, 8)).astype(np.float32))
+    return g.op("SUB", g.op("ADD", x, np.float32([[[1e6]]])), np.float32([[[1e6]]]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_fault_within_wide_bounds_is_found_by_a_closer_look(faults, is_fused):
+    need_kernels()
+    faults.when_fused("scaled", 0.1) if is_fused else faults.flip("scaled", 17)
+    g = GraphBuilder()
+    x = g.op("MATMUL", cancelling(g), RANDOM.normal(size=(1, 8, 8)).astype(np.float32), ZERO, ZERO)
+    g.output(g.op("ADD", x, np.float32([[[3]]]), name="scaled"))
+    report = checked(g)
+    assert all(comparison.ok for comparison in report.comparisons)
+    assert (report.verdict, report.fault.nodes[-1].name) == ("mismatch", "scaled")
+
+
+@pytest.mark.slow
+def test_ops_that_are_all_right_outweigh_a_bound_that_is_too_narrow(faults, monkeypatch):
+    monkeypatch.setattr("lowerdeck._bounds._RUNS", [])
+    faults.flip("nudged", 0)
+    g = GraphBuilder()
+    x = g.op("ADD", g.input(RANDOM.uniform(1, 2, 32).astype(np.float32)), np.float32([1000]), name="nudged")
+    g.output(g.op("SUB", x, np.float32([1000])))
+    report = checked(g)
+    assert (report.verdict, "but by rounding alone" in str(report)) == ("pass", True)

@@ -11,7 +11,7 @@ from iree.compiler import ir
 
 import lowerdeck
 from lowerdeck._charts import heat_map, histogram
-from lowerdeck._compare import compare
+from lowerdeck._compare import Bound, Exhibit, compare
 from lowerdeck.graph import DType
 from support.faults import run_reproducer
 from support.tools import command
@@ -102,11 +102,12 @@ def test_any_tensor_can_be_drawn(shape, wrong):
     wanted = np.ones(shape, np.float32)
     actual = wanted.copy()
     actual.flat[-1] = wrong
-    comparison = compare(("y", "cpu", "numpy"), actual, wanted, DType.FP32, 1e-4)
+    bound = Bound(np.full(shape, 1e-4))
+    exhibit = Exhibit(
+        compare(("y", "cpu", "numpy"), actual, wanted, DType.FP32, bound), actual, wanted, bound
+    )
     for draw in (heat_map, histogram):
-        assert not re.search(
-            r'="[^"]*\b(nan|inf)\b', xml.tostring(xml.fromstring(draw(comparison, actual, wanted)), "unicode")
-        )
+        assert not re.search(r'="[^"]*\b(nan|inf)\b', xml.tostring(xml.fromstring(draw(exhibit)), "unicode"))
 
 
 def test_wrong_expected_results_are_not_laid_on_the_compiler():

@@ -59,6 +59,26 @@ def test_replay_needs_no_more_than_the_runtime(tmp_path, lowerdeck_, monkeypatch
     assert "only `lowerdeck replay` works" in bare("devices").stderr
 
 
+def test_each_element_of_each_call_has_its_own_bound(tmp_path, lowerdeck_):
+    g = GraphBuilder()
+    total = g.variable(np.float32([-1e9, 1, 2]))
+    after = g.op("ADD", g.op("IDENTITY", total), g.op("EXP", g.input((3,), "f32")))
+    g.write(total, after)
+    g.output(after, g.op("ARGMAX", after, axis=0))
+    folder = tmp_path / "bundle"
+    assert lowerdeck_("bundle", g.save(tmp_path / "g.json"), "-o", folder).status == 0
+    assert lowerdeck_("replay", folder, "--seconds=0.01").status == 0
+    bundle = read_bundle(folder)
+    files, name = {name: bundle.read(name) for name in bundle.checksums}, bundle.cases[0].expected
+    arrays = list(np.load(folder / name).values())
+    arrays[4][1] *= 1.001
+    files[name] = arrays_file(arrays)
+    (folder / name).write_bytes(files[name])
+    (folder / "bundle.json").write_bytes(manifest_file(bundle.cases, files))
+    wrong = lowerdeck_("replay", folder)
+    assert (wrong.status, "in call 3" in wrong.out, "in 1 of 3" in wrong.out) == (1, True, True)
+
+
 def test_a_wrong_result_is_a_mismatch(folder, lowerdeck_):
     bundle = read_bundle(folder)
     files, expected = {name: bundle.read(name) for name in bundle.checksums}, bundle.cases[0].expected
@@ -112,7 +132,7 @@ def test_small_floats_and_odd_names(tmp_path, lowerdeck_):
 @pytest.mark.parametrize(
     ("change", "status", "message"),
     [
-        ({"format": 2}, 3, "format 2 needs a newer lowerdeck"),
+        ({"format": 3}, 3, "format 3 needs a newer lowerdeck"),
         ({"iree": "2.0"}, 3, "iree-base-runtime==2.0.*"),
         ({"cases": []}, 2, "no case"),
         ({"cases": [{"name": 1}]}, 2, "damaged"),

@@ -9,22 +9,27 @@ from pathlib import Path
 import pytest
 
 import lowerdeck
+from lowerdeck._bundle.manifest import BUNDLE_FORMAT
 from lowerdeck._random_inputs import random_inputs
 from lowerdeck.graph.signature import ARTIFACT_FORMAT
 from support.devices import need_vulkan
 from support.environment import EXAMPLES
 from support.tools import assert_same
 
-FOLDERS = sorted(Path(__file__).parent.glob("format_*"))
+ARTIFACTS, BUNDLES = (
+    sorted(p.parent for p in Path(__file__).parent.glob(f"format_*/{name}"))
+    for name in ("two_targets.vmfb", "bundle")
+)
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored files hold x86-64 code")
 
 
 def test_every_format_has_its_folder():
-    assert [folder.name for folder in FOLDERS] == [f"format_{n + 1}" for n in range(ARTIFACT_FORMAT)]
+    for folders, newest in ((ARTIFACTS, ARTIFACT_FORMAT), (BUNDLES, BUNDLE_FORMAT)):
+        assert [folder.name for folder in folders] == [f"format_{n + 1}" for n in range(newest)]
 
 
 @pytest.mark.parametrize("device", ["cpu", "llvmpipe"])
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", ARTIFACTS, ids=lambda folder: folder.name)
 def test_an_artifact_runs(folder, device):
     if device != "cpu":
         need_vulkan()
@@ -34,7 +39,7 @@ def test_an_artifact_runs(folder, device):
     assert_same(session.run(inputs), model.evaluate(inputs))
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", BUNDLES, ids=lambda folder: folder.name)
 def test_a_bundle_replays(folder, tmp_path):
     need_vulkan()
     report = tmp_path / "report.json"
