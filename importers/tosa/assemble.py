@@ -8,7 +8,6 @@ from ...graph import DType, Graph, InvalidModel, Shape, TensorType, Unsupported,
 from ...graph.errors import blaming
 from ...graph.limits import NESTING, SUBGRAPH_USES
 from .document import Block, Document, Operator
-from .layouts import Generation
 from .operators import SUBGRAPH_KEYS
 from .scope import Assembly, Scope, static_type, stored_value
 from .shape_rules import demand
@@ -22,7 +21,7 @@ def assemble(document: Document, input_shapes: Mapping[str, Shape]) -> Graph:
     """The document may hold only operators and types that lowerdeck has."""
     uses_int64 = any(tensor.dtype is DType.INT64 for _, tensor in document.tensors())
     allowance = SUBGRAPH_USES.value * (sum(1 for _ in document.operators()) + 64)
-    assembly = Assembly(document, uses_int64 or document.generation >= Generation.V1_1, allowance)
+    assembly = Assembly(document, uses_int64 or document.is_draft, allowance)
     _declare_variables(assembly)
     scope = Scope(assembly, document.main)
     for name in document.main.inputs:

@@ -26,7 +26,7 @@ def copies_in(data: np.ndarray, generation: Generation, shape: Shape, dtype: DTy
     ExecuTorch declares a convolution's `weight_zp` with one element, and stores one for each channel.
     """
     count, bits = math.prod(shape), _stored_bits(dtype, generation)
-    if count < 1 or 8 * len(data) < 2 * count * bits:
+    if count < 1 or len(data) == 1 or 8 * len(data) < 2 * count * bits:
         return 1
     units = _unpacked(data, 4, DType.INT4) if bits == 4 else data
     width, padding = (count, 16) if bits == 4 else (count * bits // 8, 8)

@@ -54,6 +54,13 @@ class Document:
     main: Block
     subgraphs: dict[str, Block] = field(default_factory=dict)
     is_mlir: bool = False
+    # MLIR from before 1.0, whose tools let ranks differ in a broadcast, and windows end short of the edge.
+    is_lax: bool = False
+
+    @property
+    def is_draft(self) -> bool:
+        """Whether the graph may use what the 1.1 draft adds. MLIR has no stamp, and follows the draft."""
+        return self.is_mlir or self.generation >= Generation.V1_1 or self.version.startswith("1.1.")
 
     def blocks(self) -> list[Block]:
         return list(dict.fromkeys([self.main, *self.subgraphs.values()]))

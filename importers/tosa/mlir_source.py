@@ -12,14 +12,11 @@ from iree.compiler.passmanager import PassManager
 from ...graph import InvalidModel, Unsupported
 from ...graph.processes import workplace
 from .document import Document
+from .doubles import fold_doubles
+from .earlier_mlir import respelled
 from .flatc_json import decode_text
 from .mlir_reader import to_document
 
-# Earlier releases of MLIR print an op's attributes as a dictionary, which the generic form still takes.
-_DICTIONARY_FORM = re.compile(
-    r"(?<![\w\"!#.])(tosa\.(?!cond_if|while_loop|yield|variable)\w++)((?:\s*+,?\s*+%[\w#.$-]++)*+)\s*+(?=[{:])"
-)
-_BARE_ENUM = re.compile(r"\b(nan_mode|rounding_mode|mode) = \"?([A-Z_]++)\"?")
 # TensorFlow brings its own LLVM and can abort, so it gets a process of its own.
 _CONVERT = """import sys, tosa_converter_for_tflite as converter
 converter.tflite_flatbuffer_to_tosa_mlir(sys.argv[1], sys.argv[2])"""
@@ -43,28 +40,36 @@ def read_mlir(content: bytes) -> Document:
 def _read(content: bytes) -> Document:
     with ir.Context() as context:
         context.allow_unregistered_dialects = True
-        module = _parse(content if content.startswith(b"ML\xefR") else decode_text(content))
+        module, is_earlier = _parse(content if content.startswith(b"ML\xefR") else decode_text(content))
         functions = [op for op in module.body.operations if op.operation.name == "func.func"]
-        if len(functions) > 1:
+        if len(functions) > 1 and not is_earlier:
             try:
                 PassManager.parse("builtin.module(inline{default-pipeline=''})").run(module.operation)
             except ir.MLIRError as error:
                 raise Unsupported(f"its functions cannot be inlined: {_first_error(error)}") from None
-        return to_document(module)
+        document = to_document(module, is_earlier)
+        fold_doubles(document)
+        return document
 
 
-def _parse(source: str | bytes) -> ir.Module:
+def _parse(source: str | bytes) -> tuple[ir.Module, bool]:
+    """The module, and whether it had to be read as that of an earlier release."""
     try:
-        return _parse_safely(source)
+        return _parse_safely(source), False
     except ir.MLIRError as error:
-        failure = error
-    if isinstance(source, str) and (generic := _in_generic_form(source)) != source:
+        failure = _first_error(error)
+    if isinstance(source, str) and (earlier := respelled(source)) != source:
         try:
-            return _parse_safely(generic)
+            return _parse_safely(earlier), True
         except ir.MLIRError as error:
-            # A complaint about an op, as opposed to syntax, shows that the second reading was the right one.
-            failure = error if "' op " in str(error) else failure
-    raise InvalidModel(f"not valid MLIR: {_first_error(failure)}")
+            failure = max(failure, _first_error(error), key=_progress)
+    raise InvalidModel(f"not valid MLIR: {failure}")
+
+
+def _progress(failure: str) -> tuple[bool, int]:
+    """The reading that got further was the right one. Ops are verified only once all the syntax is read."""
+    line = re.match(r"line (\d+)", failure)
+    return "' op " in failure and "invalid properties" not in failure, int(line[1]) if line else 0
 
 
 def _parse_safely(source: str | bytes) -> ir.Module:
@@ -74,13 +79,6 @@ def _parse_safely(source: str | bytes) -> ir.Module:
     if tried.returncode not in (0, 1):
         raise InvalidModel("MLIR's parser crashes on it: it is damaged, or nested too deeply")
     return ir.Module.parse(source)
-
-
-def _in_generic_form(text: str) -> str:
-    text = _DICTIONARY_FORM.sub(r'"\1"(\2) ', text)
-    return _BARE_ENUM.sub(
-        lambda m: f"{m[1]} = #tosa.{'resize_mode' if m[1] == 'mode' else m[1]}<{m[2]}>", text
-    )
 
 
 def _first_error(error: Exception) -> str:

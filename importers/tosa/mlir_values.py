@@ -16,6 +16,7 @@ _QUANTISED = re.compile(r"!quant\.\w+<(u?)i?(\d+)")
 _RESOURCE = re.compile(r'("[^"\n]*+"|[\w.$-]++): "0x([0-9A-Fa-f]*+)"')
 # The bindings expose these as buffers. Other types are read from their printed form.
 _BUFFER_TYPES = {DType.INT8, DType.INT16, DType.INT32, DType.INT64, DType.FP16, DType.FP32}
+_INTEGER_ARRAYS = ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr | ir.DenseI16ArrayAttr | ir.DenseI8ArrayAttr
 _ALIGNMENT_DIGITS = 8
 
 Resources = Callable[[], dict[str, str]]
@@ -43,19 +44,42 @@ def open_shape(sizes: Any) -> OpenShape:
 def plain(attribute: ir.Attribute) -> Any:
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
         return attribute.value
-    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr):
+    if isinstance(attribute, _INTEGER_ARRAYS):
         return tuple(attribute)
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(plain, attribute))
     if isinstance(attribute, ir.TypeAttr):
         return element(str(attribute.value))
     text = str(attribute)
     enum = re.fullmatch(r"#tosa.*\b([A-Z_]+)>+", text)
-    return enum[1].removesuffix("_NEIGHBOR") if enum else text
+    return enum[1] if enum else text
+
+
+def zero_points(attribute: ir.Attribute) -> dict[str, int]:
+    """The fields of a `quantization_info`."""
+    return {key: int(value) for key, value in re.findall(r"(\w+) = (-?\d+)", str(attribute))}
 
 
 def resources_of(module: ir.Module) -> dict[str, str]:
     """The bindings cannot read a `dense_resource`, but can print it."""
     blobs = module.operation.get_asm().partition("dialect_resources")[2]
     return {match[1]: match[2][_ALIGNMENT_DIGITS:] for match in _RESOURCE.finditer(blobs)}
+
+
+def doubles(attribute: ir.Attribute, resources: Resources, shape: Shape, _: DType) -> np.ndarray:
+    if isinstance(attribute, ir.DenseElementsAttr) and str(attribute.type.element_type) == "f64":
+        return _shaped(np.array(attribute), shape)
+    name = re.match(r"dense_resource<(.*?)> : tensor<[\dx]*f64>", str(attribute))
+    if name is None:
+        raise Unsupported(f"its value is not dense f64: {str(attribute)[:60]}")
+    data = bytes.fromhex(_resource(resources, name[1]))
+    return _shaped(np.frombuffer(data, "<f8", len(data) // 8), shape)
+
+
+def _resource(resources: Resources, name: str) -> str:
+    if name not in resources():
+        raise InvalidModel(f"the file lacks the resource {name}: was it printed with constants elided?")
+    return resources()[name]
 
 
 def elements(attribute: ir.Attribute, resources: Resources, shape: Shape, dtype: DType) -> np.ndarray:
@@ -71,11 +95,7 @@ def elements(attribute: ir.Attribute, resources: Resources, shape: Shape, dtype:
     if match is None:
         raise Unsupported(f"its value is not dense: {str(attribute)[:60]}")
     if match[1] == "dense_resource":
-        if match[2] not in resources():
-            raise InvalidModel(
-                f"the file lacks the resource {match[2]}: was it printed with constants elided?"
-            )
-        return _from_hex(resources()[match[2]], shape, dtype)
+        return _from_hex(_resource(resources, match[2]), shape, dtype)
     if match[2].startswith('"0x'):
         return _from_hex(match[2][3:-1], shape, dtype)
     values = [_literal(word, dtype) for word in re.findall(r"[^\s,\[\]]+", match[2])]

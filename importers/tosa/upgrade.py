@@ -15,10 +15,12 @@ import numpy as np
 from ...graph import DType, Unsupported
 from . import constants, upgrade_windows
 from .document import Operator
+from .draft import from_draft
 from .layouts import Generation
-from .operators import CONVOLUTIONS, LAYOUT_OPS, TYPE_RULES
+from .operators import CONVOLUTIONS, TYPE_RULES
 from .scope import Scope
 from .shape_rules import demand, ranked, reverse
+from .unsigned import as_signed, widened
 from .upgrade_step import Pending
 
 _RENAMED_ATTRIBUTES = {"perm": "perms", "begin": "start", "accum_dtype": "acc_type"}
@@ -28,18 +30,16 @@ _SHAPE_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "MUL_SHAPE": arithmetic.mul,
     "DIV_SHAPE": arithmetic.floordiv,
 }
-# Level 8K, to which Arm's tools and conformance suite hold JSON and binary files.
+# Level 8K, to which Arm's tools and conformance suite hold JSON and binary files up to 1.0.
 _LEVEL_MAX_RANK = 6
 _SHAPE_OPS = {"DIM", "CONCAT_SHAPE", *_SHAPE_ARITHMETIC}
 RETIRED_OPS = frozenset({"DIV", "RELUN", "FULLY_CONNECTED", *_SHAPE_OPS})
-# Operators whose result does not depend on whether the bits are signed, or that say so themselves.
-_SIGN_AWARE = LAYOUT_OPS | {"RESCALE", "CAST", "GATHER", "SCATTER", "SELECT", "DIM"}
 
 
 def add_upgraded(scope: Scope, operator: Operator) -> None:
     demand(operator.inputs, "it has no operands")
     demand(operator.outputs, "it has no outputs")
-    if not scope.assembly.document.is_mlir:
+    if not scope.assembly.document.is_draft:
         rank = max(scope.types[name].rank for name in operator.inputs)
         demand(
             rank <= _LEVEL_MAX_RANK,
@@ -47,8 +47,6 @@ def add_upgraded(scope: Scope, operator: Operator) -> None:
         )
     attributes = {_RENAMED_ATTRIBUTES.get(key, key): value for key, value in operator.attributes.items()}
     node = Pending(scope, operator.op, list(operator.inputs), operator.outputs, attributes)
-    if node.op not in _SIGN_AWARE and any(map(scope.is_unsigned, (*node.inputs, *node.outputs))):
-        raise Unsupported("it has an unsigned tensor, which TOSA only moves, casts and rescales")
     if node.op in _SHAPE_OPS or (node.op == "IDENTITY" and node.type(0).dtype is DType.SHAPE):
         demand(len(node.outputs) == 1, "it must have one output")
         folded = constants.typed(np.array(_folded_shape(node), object), DType.SHAPE, "a size")
@@ -58,18 +56,20 @@ def add_upgraded(scope: Scope, operator: Operator) -> None:
             scope.block.tensors[node.outputs[0]] = replace(declared, shape=(1,))
         scope.add_constant(node.outputs[0], folded, DType.SHAPE)
         return
-    if scope.generation < Generation.V1_0 or node.op in RETIRED_OPS:
-        _from_older_generation(node)
-    if node.op in _ANY_GENERATION:
-        _ANY_GENERATION[node.op](node)
-    scope.add(node.op, node.inputs, node.attributes, node.outputs)
+    with as_signed(node):
+        if scope.generation < Generation.V1_0 or node.op in RETIRED_OPS:
+            _from_older_generation(node)
+        if node.op in _ANY_GENERATION:
+            _ANY_GENERATION[node.op](node)
+        from_draft(node)
+        scope.add(node.op, node.inputs, node.attributes, node.outputs)
 
 
 def _from_older_generation(node: Pending) -> None:
     if node.op in _OLDER:
         _OLDER[node.op](node)
-    if node.scope.generation <= Generation.V0_22:
-        _raise_scalars(node)
+    if node.scope.generation <= Generation.V0_22 or node.scope.assembly.document.is_lax:
+        _raise_ranks(node)
     # Several operators shared one attribute table, and writers filled in all of its fields.
     for key in ("nan_mode", "acc_type"):
         if key not in TYPE_RULES[node.op].attributes:
@@ -89,14 +89,16 @@ def _folded_shape(node: Pending) -> list[int]:
     return list(map(_SHAPE_ARITHMETIC[node.op], *parts))
 
 
-def _raise_scalars(node: Pending) -> None:
-    """In 0.22 a rank-0 operand broadcasts against any rank."""
-    if TYPE_RULES[node.op].form.split(" >")[0] in ("T T", "T T i8", "bool T T") and node.op != "TABLE":
+def _raise_ranks(node: Pending) -> None:
+    """In 0.22 a rank-0 operand broadcasts against any rank. In early MLIR every operand does, as in numpy."""
+    is_elementwise = TYPE_RULES[node.op].form.split(" >")[0] in ("T T", "T T i8", "bool T T")
+    if is_elementwise and node.op not in ("TABLE", "FFT2D"):
         count = min(3 if node.op == "SELECT" else 2, len(node.inputs))
         rank = max(node.type(index).rank for index in range(count))
         for index in range(count):
-            if rank and not node.type(index).rank:
-                node.inputs[index] = node.reshaped(index, (1,) * rank)
+            shape = node.type(index).shape
+            if len(shape) < rank and (not shape or node.scope.assembly.document.is_lax):
+                node.inputs[index] = node.reshaped(index, (1,) * (rank - len(shape)) + shape)
 
 
 def _scalar(node: Pending, own_type_key: str, stem: str) -> Any:
@@ -119,6 +121,11 @@ def _scalar(node: Pending, own_type_key: str, stem: str) -> Any:
 
 def _clamp(node: Pending) -> None:
     dtype = node.type(0).dtype
+    if node.scope.assembly.document.is_mlir:
+        # Only a flatbuffer may leave out a field that is 0.
+        for side in ("min", "max"):
+            keys = {f"{side}_val", f"{side}_fp" if dtype.is_float else f"{side}_int"}
+            demand(keys & node.attributes.keys(), f"the attribute '{side}_val' is missing")
     bounds = [_scalar(node, f"{side}_val", side) for side in ("min", "max")]
     demand(not bounds[0] > bounds[1], f"max_val {bounds[1]} is below min_val {bounds[0]}")
     for key, bound in zip(("min_val", "max_val"), bounds):
@@ -156,7 +163,12 @@ def _negate(node: Pending) -> None:
 def _mul(node: Pending) -> None:
     shift = node.attributes.pop("shift", 0)
     if len(node.inputs) == 2:
-        node.append("shift", [shift if node.type(0).dtype is DType.INT32 else 0], DType.INT8)
+        if not node.scope.assembly.document.is_mlir:
+            shift = shift if node.type(0).dtype is DType.INT32 else 0
+        elif shift:
+            # MLIR shifted the products of narrow integers too.
+            node.inputs = [widened(node, name) for name in node.inputs]
+        node.append("shift", [shift], DType.INT8)
     elif len(node.inputs) == 3 and not node.type(2).rank:
         node.inputs[2] = node.reshaped(2, (1,))
 
@@ -171,7 +183,7 @@ def _rescale(node: Pending) -> None:
     attributes = node.attributes
     multiplier, shift = attributes.pop("multiplier", ()), attributes.pop("shift", ())
     if len(node.inputs) == 1:
-        count = None if attributes.get("per_channel") else 1
+        count = None if attributes.get("per_channel") or node.scope.assembly.document.is_mlir else 1
         node.append(
             "multiplier", multiplier[:count], DType.INT32 if attributes.get("scale32") else DType.INT16
         )
@@ -195,16 +207,20 @@ def _mark_unsigned(node: Pending) -> None:
 
 
 def _cast(node: Pending) -> None:
-    """1.0 casts signed values only, so an unsigned one is widened and masked first."""
+    """1.0 casts signed values only, so unsigned ones go by way of i32."""
     source = node.type(0)
     if node.scope.is_unsigned(node.outputs[0]) and source.dtype.is_float:
-        raise Unsupported("TOSA has no cast from a float to an unsigned type")
+        rounded = node.scope.add_step("CAST", node.inputs, DType.INT32)
+        for op, bound in (("MAXIMUM", 0), ("MINIMUM", 2 ** node.result_dtype().bits - 1)):
+            limit = node.scope.constant("bound", np.full((1,) * source.rank, bound), DType.INT32)
+            rounded = node.scope.add_step(op, [rounded, limit])
+        node.inputs = [rounded]
     if node.attributes.pop("input_unsigned", False) or node.scope.is_unsigned(node.inputs[0]):
         if source.dtype not in (DType.INT8, DType.INT16):
             raise Unsupported(f"input_unsigned is supported for i8 and i16, not {source.dtype}")
-        mask = node.scope.constant("mask", np.full((1,) * source.rank, 2**source.dtype.bits - 1), DType.INT32)
-        wide = node.scope.add_step("CAST", node.inputs, DType.INT32)
-        node.inputs = [node.scope.add_step("BITWISE_AND", [wide, mask])]
+        node.inputs[0] = widened(node, node.inputs[0], is_unsigned=True)
+        if node.result_dtype() is DType.INT32:
+            node.op = "IDENTITY"
 
 
 def _pad(node: Pending) -> None:
@@ -217,6 +233,11 @@ def _pad(node: Pending) -> None:
         value = _scalar(node, "pad_const", "pad_const") + node.attributes.pop("input_zp", 0)
         dtype = node.scope.declared_dtype(node.inputs[0]) or node.type(0).dtype
         node.append("pad_const", [value], dtype if value > 0 else dtype.signless)
+    elif node.scope.assembly.document.is_mlir:
+        # An explicit value took the place of the zero point.
+        node.attributes.pop("input_zp", None)
+        if not node.type(2).rank:
+            node.inputs[2] = node.reshaped(2, (1,))
 
 
 def _old_reshape(node: Pending) -> None:

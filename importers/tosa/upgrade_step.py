@@ -60,6 +60,14 @@ class Pending:
             if not self.attributes.get(key):
                 self.attributes.pop(key, None)
 
+    def add_as_step(self, result: DType) -> str:
+        """Add the operator as it stands, with a result of its own, for `continue_with`."""
+        return self.scope.add_step(self.op, self.inputs, result, **self.attributes)
+
+    def continue_with(self, op: str, *inputs: str) -> None:
+        """Let another operator give the outputs."""
+        self.op, self.inputs, self.attributes = op, list(inputs), {}
+
     def reshaped(self, index: int, shape: Shape) -> str:
         name = self.inputs[index]
         if name in self.scope.constants:

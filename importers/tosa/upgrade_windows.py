@@ -18,7 +18,7 @@ _MAX_SCALE_NUMERATOR = 2048
 def convolution(node: Pending) -> None:
     _rename_padding(node)
     result = node.result_dtype()
-    if node.type(0).dtype in (DType.FP16, DType.BF16) and result is DType.FP32:
+    if node.type(0).dtype in (DType.FP16, DType.BF16) and result is DType.FP32 and len(node.inputs) == 3:
         # 1.0 has no convolution that widens a float. Widening first is exact.
         for index in (0, 1):
             demand(node.type(index).dtype.is_float, "the weight must be a float")
@@ -43,11 +43,7 @@ def fully_connected(node: Pending) -> None:
     if node.scope.types[product].dtype is DType.INT48:
         # 1.0 cannot reshape i48, which the old operator could give.
         node.scope.assembly.allow_draft = True
-    node.op, node.inputs, node.attributes = (
-        "RESHAPE",
-        [product, node.scope.sizes("shape", (batch, channels))],
-        {},
-    )
+    node.continue_with("RESHAPE", product, node.scope.sizes("shape", (batch, channels)))
 
 
 def pool(node: Pending) -> None:
@@ -68,7 +64,7 @@ def _rename_padding(node: Pending) -> None:
 
 def _trim_remainder(node: Pending, kernel: Ints) -> None:
     """Before 0.30, windows did not have to end at the edge. Unstamped files up to 0.50 may be that old."""
-    if node.scope.generation > Generation.V0_50:
+    if node.scope.generation > Generation.V0_50 and not node.scope.assembly.document.is_lax:
         return
     count = len(kernel)
     shape = list(ranked(node.operand(0), count + 2))
@@ -89,6 +85,8 @@ def _trim_remainder(node: Pending, kernel: Ints) -> None:
 
 def _transposed(node: Pending) -> None:
     node.attributes.pop("output_shape", None)
+    if "out_shape" in node.attributes:
+        return _transposed_to_shape(node, listed(node.attributes.pop("out_shape"), 4, "out_shape"))
     if node.scope.generation > Generation.V0_50:
         return
     _dilate_weight(node, listed(node.attributes.pop("dilation", (1, 1)), 2, "dilation", least=1))
@@ -107,6 +105,28 @@ def _transposed(node: Pending) -> None:
         is_negated = [-sum(pads[:2]), -sum(pads[2:])] == totals
         if is_negated and (any(totals) or node.scope.generation == Generation.V0_30):
             node.attributes["out_pad"] = tuple(-amount for amount in pads)
+
+
+def _transposed_to_shape(node: Pending, out_shape: Ints) -> None:
+    """MLIR's `out_shape` settled the size. Some tools wrote `out_pad` as what is cropped, or left it 0."""
+    _dilate_weight(node, listed(node.attributes.pop("dilation", (1, 1)), 2, "dilation", least=1))
+    stride = listed(node.attributes.get("stride", ()), 2, "stride", least=1)
+    pads = list(listed(node.attributes.get("out_pad", ()), 4, "out_pad"))
+    image, weight = ranked(node.operand(0), 4), ranked(node.operand(1), 4, "the weight")
+    declared = node.scope.declaration(node.outputs[0])
+    sizes = declared.shape if declared and declared.shape and len(declared.shape) == 4 else (None,) * 4
+    for axis in (1, 2):
+        wanted, pair = sizes[axis] or out_shape[axis], slice(2 * axis - 2, 2 * axis)
+        before, after = pads[pair]
+        total = wanted - (image[axis] - 1) * stride[axis - 1] - weight[axis]
+        if wanted < 1 or total == before + after:
+            continue
+        is_grown = before == after == 0 < total
+        demand(
+            is_grown or total == -before - after, f"out_pad {pads} does not give an output size of {wanted}"
+        )
+        pads[pair] = (0, total) if is_grown else (-before, -after)
+    node.attributes["out_pad"] = tuple(pads)
 
 
 def _dilate_weight(node: Pending, dilation: Ints) -> None:

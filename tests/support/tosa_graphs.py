@@ -34,8 +34,9 @@ def stored_bytes(array, dtype):
 class GraphBuilder:
     """Tensors are names. A `dtype` is a DType or its value, such as "i4"; by default it is the array's."""
 
-    def __init__(self, name="main"):
-        self.name = name
+    def __init__(self, name="main", draft=False):
+        """`draft` stamps the graph as one of the 1.1 draft."""
+        self.name, self.draft = name, draft
         self.types, self.arrays, self.constants = {}, {}, {}
         self.block = {"name": name, "operators": [], "tensors": [], "shapes": [], "inputs": [], "outputs": []}
         self.subgraphs = []
@@ -127,7 +128,7 @@ class GraphBuilder:
 
     def document(self):
         return {
-            "version": {"_major": 1, "_minor": 0, "_patch": 0, "_draft": False},
+            "version": {"_major": 1, "_minor": int(self.draft), "_patch": 0, "_draft": self.draft},
             "regions": self.regions(),
         }
 

@@ -1,0 +1,121 @@
+"""What the 1.1 draft adds to MATMUL, the convolutions and RESIZE."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import lowerdeck
+from lowerdeck.graph import DType, InvalidModel
+from support.devices import need_vulkan
+from support.tosa_graphs import GraphBuilder
+
+SHAPES = [
+    ((2, 3, 4), (1, 4, 5)),
+    ((1, 3, 4), (2, 4, 5)),
+    ((3, 4), (4, 5)),
+    ((2, 3, 2, 4), (4, 5)),
+    ((3, 4), (2, 3, 4, 5)),
+    ((2, 3, 2, 4), (2, 3, 4, 5)),
+    ((2, 1, 1, 1, 1, 3, 4), (4, 5)),
+    ((2, 1, 3, 2, 4), (4, 3, 4, 5)),
+]
+FP8 = ("f8e4m3", "f8e5m2")
+
+
+def small(shape, dtype):
+    """Whole numbers that every type holds, so that each result is exact."""
+    return np.random.default_rng(shape).integers(-4, 5, shape).astype(DType(dtype).numpy)
+
+
+def product(g, shapes, dtypes=("f32", "f32", "f32"), zero_points=(0, 0)):
+    """Gives the output's name and its right value."""
+    a, b = map(small, shapes, dtypes)
+    wanted = (a.astype(float) - zero_points[0]) @ (b.astype(float) - zero_points[1])
+    zeros = [g.constant([zero_point], dtype) for zero_point, dtype in zip(zero_points, dtypes)]
+    g.raw("MATMUL", [g.input(a), g.input(b), *zeros], [g.output(g.declare(wanted.shape, dtypes[2]))])
+    return g.block["outputs"][-1], wanted
+
+
+def convolution(g, op, x_type, weight_type, result, acc_type):
+    is_depthwise = op == "DEPTHWISE_CONV2D"
+    x, weight = (
+        small((1, 2, 2, 1), x_type),
+        small((1, 1, 1, 3) if is_depthwise else (3, 1, 1, 1), weight_type),
+    )
+    wanted = x.astype(float) * weight.astype(float).reshape(-1) + 1
+    operands = [g.input(x), g.constant(weight), g.constant([1], result)]
+    operands += [g.constant([0], dtype) for dtype in (x_type, weight_type)]
+    window = {"out_pad": [0] * 4} if op == "TRANSPOSE_CONV2D" else {"pad": [0] * 4, "dilation": [1, 1]}
+    name = g.output(g.declare(wanted.shape, result))
+    g.raw(op, operands, [name], stride=[1, 1], acc_type=acc_type, **window)
+    return name, wanted
+
+
+def every_form(g):
+    wanted = [product(g, shapes) for shapes in SHAPES]
+    wanted.append(product(g, SHAPES[-1], ("i8", "i8", "i32"), (3, -2)))
+    wanted.append(product(g, SHAPES[1], ("i16", "i16", "i48")))
+    wanted += [product(g, SHAPES[0], dtypes) for dtypes in itertools.product(FP8, FP8, ("f16", "f32"))]
+    wanted.append(convolution(g, "CONV2D", *FP8, "f16", "BF16"))
+    wanted.append(convolution(g, "TRANSPOSE_CONV2D", "bf16", "f16", "f32", "FP32"))
+    wanted.append(convolution(g, "DEPTHWISE_CONV2D", "f8e5m2", "f8e5m2", "f32", "FP32"))
+    geometry = [g.constant(sizes, "shape") for sizes in ([1, 1, 2, 1], [0, 0], [0, 0])]
+    resized = g.output(g.declare((1, 1, 3, 1), "f8e4m3"))
+    g.raw(
+        "RESIZE", [g.input(np.reshape([1, 4], (1, 1, 2, 1)), "f8e4m3"), *geometry], [resized], mode="BILINEAR"
+    )
+    return dict([*wanted, (resized, np.reshape([1, 2.5, 4], (1, 1, 3, 1)))])
+
+
+@pytest.mark.parametrize(
+    "way",
+    ["oracle", "tuned", *(pytest.param(way, marks=pytest.mark.slow) for way in ("portable", "vulkan"))],
+)
+def test_every_form_is_exact(tmp_path, way):
+    g = GraphBuilder(draft=True)
+    wanted = every_form(g)
+    model = g.model()
+    if way == "oracle":
+        results = model.evaluate(g.arrays)
+    else:
+        if way == "vulkan":
+            need_vulkan()
+        artifact = lowerdeck.compile(model, "vulkan" if way == "vulkan" else "cpu", kernels=way != "portable")
+        results = lowerdeck.Session(artifact).run(g.arrays)
+    for name, values in wanted.items():
+        np.testing.assert_array_equal(results[name].astype(float), values, err_msg=name, strict=True)
+
+
+def test_a_shared_operand_is_not_repeated():
+    g = GraphBuilder(draft=True)
+    product(g, SHAPES[3])
+    graph = g.model()._network.graph
+    assert {node.op for node in graph.nodes} == {"RESHAPE", "MATMUL"}
+    (matmul,) = (node for node in graph.nodes if node.op == "MATMUL")
+    assert [graph.types[name].shape for name in matmul.inputs[:2]] == [(1, 12, 4), (1, 4, 5)]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dtypes", "cause"),
+    [
+        (SHAPES[0], ("f32",) * 3, "cannot multiply"),
+        (SHAPES[2], ("f32",) * 3, "must have rank 3"),
+        (((1, 3, 4), (1, 4, 5)), (*FP8, "f16"), "does not define it"),
+        (((1, 3, 4), (1, 4, 5)), ("f8e4m3", "f8e4m3", "f32"), "does not define it"),
+    ],
+)
+def test_a_graph_stamped_1_0_keeps_its_rules(shapes, dtypes, cause):
+    g = GraphBuilder()
+    product(g, shapes, dtypes)
+    with pytest.raises(InvalidModel, match=cause):
+        g.model()
+
+
+@pytest.mark.parametrize(("a", "b"), [((2, 3, 4), (3, 4, 5)), ((3, 4), (5, 4)), ((4,), (4, 5))])
+def test_shapes_that_do_not_multiply(a, b):
+    g = GraphBuilder(draft=True)
+    zero = g.constant(np.float32([0]))
+    g.raw("MATMUL", [g.input(a, "f32"), g.input(b, "f32"), zero, zero], [g.output(g.declare((3, 5), "f32"))])
+    with pytest.raises(InvalidModel, match="cannot multiply"):
+        g.model()
