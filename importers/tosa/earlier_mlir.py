@@ -4,8 +4,11 @@ Today's `tosa` ops refuse the operands and attributes of earlier ones. So each o
 under a dialect that MLIR does not know, and therefore does not check. The upgrade steps and type rules do.
 """
 
+import math
 import re
 from typing import Any
+
+import numpy as np
 
 from ...graph import DType
 from .shape_rules import demand
@@ -21,6 +24,7 @@ _TYPE = r"tensor<(?:[^<>]++|<(?:[^<>]++|<[^<>]*+>)*+>)*+>"
 _FORMS = {
     "generic": rf'"tosa\.(?P<quoted>[\w.]++)"\s*+(?P<bracketed>\((?:[\s,]|{_VALUE})*+\))'
     rf"(?:\s*+<\{{(?P<properties>{_ENTRIES})\}}>(?:\s*+\{{(?P<more>{_ENTRIES})\}})?)?",
+    "mask": r'\bdense<"0x(?P<bits>(?:[0-9A-Fa-f]{2})++)">\s*+:\s*+tensor<(?P<sizes>(?:\d++x)++)i1>',
     "text": rf"{_STRING}|//[^\n]*+",
     "attribute": r"#tosa(?=[.<])",
     "branch": rf"\btosa\.cond_if\s++(?P<condition>{_VALUE})\s*+(?=->|\{{)",
@@ -63,6 +67,8 @@ def _respell(match: re.Match[str]) -> str:
         entries = ", ".join(filter(None, ((match[part] or "").strip() for part in ("properties", "more"))))
         attributes = f" {{{respelled(entries)}}}" if entries else ""
         return f'"{DIALECT}.{match["quoted"]}"{match["bracketed"]}{attributes}'
+    if match["mask"]:
+        return _unpacked_mask(match)
     if match["attribute"]:
         return f"#{DIALECT}"
     if match["branch"]:
@@ -74,6 +80,16 @@ def _respell(match: re.Match[str]) -> str:
     if match["enum"]:
         return f'{match["key"]} = "{match["member"]}"'
     return match[0]
+
+
+def _unpacked_mask(match: re.Match[str]) -> str:
+    """Earlier releases store a bit for each i1, and today's a byte."""
+    count = math.prod(map(int, match["sizes"].split("x")[:-1]))
+    packed = np.frombuffer(bytes.fromhex(match["bits"]), np.uint8)
+    if len(packed) != (count + 7) // 8:
+        return match[0]
+    digits = np.unpackbits(packed, count=count, bitorder="little").tobytes().hex()
+    return f'dense<"0x{digits}"> : tensor<{match["sizes"]}i1>'
 
 
 def _variable(match: re.Match[str]) -> str:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -180,6 +181,11 @@ class _Reader:
         self.has_marks_of_1_0 |= "values" in op.attributes or "rounding_mode" in op.attributes
         inputs = self._operands(op)
         outputs = tuple(self._define(value, located or name.lower(), block, read) for value in op.results)
+        if read and len(outputs) == 1 and None in (block.tensors[outputs[0]].shape or ()):
+            # The value has the shape that its result's type leaves open.
+            stored = op.attributes["values" if "values" in op.attributes else "value"]
+            shape, _ = mlir_values.tensor_type(stored.type)
+            block.tensors[outputs[0]] = replace(block.tensors[outputs[0]], shape=shape)
         attributes = {} if is_constant else _attributes(op, name)
         if name == "VARIABLE_READ":
             inputs = (_variable_tensor(attributes.pop("name", "")),)

@@ -136,8 +136,8 @@ def _average_pool(op: Op, x: np.ndarray, input_zp: np.ndarray, output_zp: np.nda
     x, total, window = _summands(x, op, input_zp), np.zeros(op.output.shape, np.int64), window_axes(op)
     for _, inputs, outputs in _taps(window):
         total[outputs] += x[inputs]
-    scales = np.vectorize(lambda count: quantised.reciprocal_scale(int(count)))(tap_counts(window))
-    mean = quantised.scale(*(Known(part, "i32") for part in (total, *scales))).to("i32")
+    multiplier, shift = np.vectorize(lambda count: quantised.reciprocal_scale(int(count)))(tap_counts(window))
+    mean = quantised.scale(Known(total, "i32"), Known(multiplier, "i32"), Known(shift, "i32")).to("i32")
     return _stored(op, (mean + int(output_zp[0])).clip(*op.output.dtype.range))
 
 

@@ -185,6 +185,16 @@ def test_faults_are_named(tmp_path, case, error, cause):
         load_mlir(tmp_path, module_of([case]))
 
 
+@pytest.mark.parametrize("count", [5, 131])
+def test_a_mask_stored_as_bits(tmp_path, count):
+    mask = np.arange(count) % 3 == 0
+    value = f'dense<"0x{np.packbits(mask, bitorder="little").tobytes().hex()}"> : tensor<{count}xi1>'
+    text = f"""func.func @main() -> tensor<?xi1> {{
+      %0 = "tosa.const"() <{{value = {value}}}> : () -> tensor<?xi1>
+      return %0 : tensor<?xi1> }}"""
+    assert results_of(load_mlir(tmp_path, text))[0].tolist() == mask.tolist()
+
+
 def test_mlir_of_1_0_keeps_its_rules(tmp_path):
     text = module_of([("add", [f32([1, 2]), f32(MATRIX)], "", f32(MATRIX))]).replace("value =", "values =")
     with pytest.raises(InvalidModel, match="ranks differ"):
