@@ -20,7 +20,9 @@ from .kernels.generate import generate_kernels
 from .kernels.isa import ISAS, Isa
 from .passes.add_standing_entry import add_standing_entry
 from .passes.choose_storage import choose_storage
+from .passes.expand_scatter import expand_scatter
 from .passes.fold_constants import fold_constants
+from .passes.isolate_segments import isolate_segments
 from .passes.lower_contractions import lower_contractions
 from .passes.lower_control_flow import lower_control_flow
 from .passes.lower_fourier import lower_fourier
@@ -62,6 +64,7 @@ def passes_for(options: CompileOptions) -> dict[str, Pass]:
     passes: dict[str, Pass] = {
         "describe-artifact": lambda module: describe_artifact(module, options),
         "fold-constants": fold_constants,
+        "expand-scatter": expand_scatter,
     }
     if isa := options.isa:
         passes["generate-kernels"] = lambda module: generate_kernels(module, isa, options.profile)
@@ -74,10 +77,11 @@ def passes_for(options: CompileOptions) -> dict[str, Pass]:
         "lower-control-flow": lower_control_flow,
         "choose-storage": choose_storage,
     }
-    if options.isa and not options.is_part and not options.profile:
-        lowering["add-standing-entry"] = add_standing_entry
     if options.target.gpu:
         lowering = gpu_passes.around(lowering, options.target, options.kernels)
+    lowering["isolate-segments"] = isolate_segments
+    if options.isa and not options.is_part and not options.profile:
+        lowering["add-standing-entry"] = add_standing_entry
     return passes | lowering
 
 

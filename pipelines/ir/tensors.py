@@ -120,6 +120,14 @@ def reshape(value: ir.Value, shape: Shape) -> ir.Value:
     return value
 
 
+def dispatch_result(value: ir.Value) -> ir.Value | None:
+    """The result of a generated kernel that `value` is, reshapes aside. Such memory is always fresh."""
+    while isinstance(value, ir.OpResult) and value.owner.operation.name in RESHAPES:
+        value = value.owner.operands[0]
+    is_dispatch = isinstance(value, ir.OpResult) and value.owner.operation.name == "flow.dispatch"
+    return value if is_dispatch else None
+
+
 def _one_group(rank: int, flat: Shape) -> ir.Attribute:
     return ir.Attribute.parse(str([list(range(rank))] if flat else []))
 

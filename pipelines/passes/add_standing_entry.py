@@ -9,19 +9,12 @@ from iree.compiler import ir
 
 from ...graph.signature import STANDING_ENTRY
 from ..ir.ops import operations
-from ..ir.tensors import RESHAPES
+from ..ir.tensors import dispatch_result
 from ..reflection import read_reflection
 
 # Beyond this the saving is lost in the work, and a second entry would only slow the compiler.
 _MOST_MULTIPLY_ADDS = 20_000_000
-_NOT_STRAIGHT = ("func.call", "scf.for", "scf.if", "scf.while", "util.global.load", "util.global.store")
-
-
-def _written_by_kernel(value: ir.Value) -> ir.Value | None:
-    while isinstance(value, ir.OpResult) and value.owner.operation.name in RESHAPES:
-        value = value.owner.operands[0]
-    is_dispatch = isinstance(value, ir.OpResult) and value.owner.operation.name == "flow.dispatch"
-    return value if is_dispatch else None
+_NOT_STRAIGHT = ("func.call", "util.call")
 
 
 def add_standing_entry(module: ir.Module) -> None:
@@ -29,7 +22,7 @@ def add_standing_entry(module: ir.Module) -> None:
     main = ir.SymbolTable(module.operation)["main"].operation
     build = json.loads(read_reflection(main, "build"))
     results = list(main.regions[0].blocks[0].operations)[-1].operands
-    sources = {_written_by_kernel(value) for value in results}
+    sources = {dispatch_result(value) for value in results}
     if (
         not 0 < build["multiply_adds"] <= _MOST_MULTIPLY_ADDS
         or None in sources

@@ -72,32 +72,6 @@ def _gather(op: Op) -> ir.Value:
     return _copy_from(op, lambda n, w, c: [n, tensors.element(op.operands[1], [n, w]).clip(0, last), c])
 
 
-def _scatter(op: Op) -> ir.Value:
-    original, indices, updates = op.operands
-    batches, rows, channels = op.input.shape
-    count = type_of(indices).size
-    flat_rows = tensors.pointwise(
-        TensorType(type_of(indices).shape, DType.INT32),
-        [indices],
-        lambda row: tensors.loop_index(0).to("i32") * rows + row.clip(0, rows - 1).to("i32"),
-    )
-    destination = tensors.reshape(original, (batches * rows, channels))
-    operands = [
-        tensors.reshape(updates, (count, channels)),
-        tensors.reshape(flat_rows, (count,)),
-        # IREE writes in place, and fails to compile a scatter whose destination is also its source.
-        create("flow.tensor.clone", [destination], [destination.type]).result,
-    ]
-    attributes = {"dimension_map": ir.DenseI64ArrayAttr.get([0]), "unique_indices": ir.BoolAttr.get(True)}
-    scatter = ir.Operation.create(
-        "iree_linalg_ext.scatter", [operands[2].type], operands, attributes, regions=1
-    )
-    block = scatter.regions[0].blocks.append(*[original.type.element_type] * 2)
-    with ir.InsertionPoint(block):
-        create("iree_linalg_ext.yield", [block.arguments[0]])
-    return tensors.reshape(scatter.result, op.output.shape)
-
-
 def _resize(op: Op) -> ir.Value:
     rows, columns = resize_sampling(op)
     if op["mode"] != "BILINEAR":
@@ -136,7 +110,6 @@ def lower_layout(module: ir.Module) -> None:
             "tosa.reshape": lambda op: tensors.reshape(op.operands[0], op.output.shape),
             "tosa.resize": _resize,
             "tosa.reverse": _reverse,
-            "tosa.scatter": _scatter,
             "tosa.slice": lambda op: tensors.slice_of(op.operands[0], op.sizes(1), op.output.shape),
             "tosa.tile": _tile,
             "tosa.transpose": lambda op: tensors.transpose(op.operands[0], op["perms"]),

@@ -1,0 +1,262 @@
+"""Keep tensors out of IREE's control flow and globals, where it loses track of what aliases what.
+
+IREE writes in place to a tensor that it believes to be dead, and across a branch, a loop or a global it is
+often wrong. Its VM also mixes up references that pass from block to block. So each segment, a run of ops
+without control flow, becomes a function that IREE may not inline, and that it compiles as it would a plain
+graph. Whatever outlives a segment is kept in a slot of one list. A segment imports its operands, which IREE
+never writes to, and exports its results: a slot refers to memory that nothing changes again.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from iree.compiler import ir
+
+from ..ir.numbers import index
+from ..ir.ops import Op, create, operations, users
+from ..ir.tensors import dispatch_result
+
+_REGIONS = ("scf.if", "scf.while")
+_GLOBALS = ("util.global.load", "util.global.store")
+_SUPPORT = """
+util.global private @slots : !util.list<?>
+util.initializer {
+  %size = arith.constant 0 : index
+  %slots = util.list.create %size : !util.list<?>
+  util.global.store %slots, @slots : !util.list<?>
+  util.return
+}
+// On the device's own queue, since IREE elides those copies of tensors that it finds needless.
+util.func private @copy(%view: !hal.buffer_view) -> !hal.buffer {
+  %zero = arith.constant 0 : index
+  %any_queue = arith.constant -1 : i64
+  %forever = arith.constant -1 : i32
+  %device = hal.devices.get %zero : !hal.device
+  %allocator = hal.device.allocator<%device : !hal.device> : !hal.allocator
+  %source = hal.buffer_view.buffer<%view : !hal.buffer_view> : !hal.buffer
+  %length = hal.buffer.length<%source : !hal.buffer> : index
+  %memory = hal.memory_type<"DeviceVisible|DeviceLocal"> : i32
+  %usage = hal.buffer_usage<"Transfer|DispatchStorage"> : i32
+  %copy = hal.allocator.allocate<%allocator : !hal.allocator>
+      affinity(%any_queue) type(%memory) usage(%usage) : !hal.buffer{%length}
+  %now = util.null : !hal.fence
+  %done = hal.fence.create device(%device : !hal.device) flags("None") : !hal.fence
+  hal.device.queue.copy<%device : !hal.device> affinity(%any_queue) wait(%now) signal(%done)
+      source(%source : !hal.buffer)[%zero] target(%copy : !hal.buffer)[%zero] length(%length) flags("None")
+  %status = hal.fence.await until([%done]) timeout_millis(%forever) flags("None") : i32
+  util.status.check_ok %status, "cannot copy a variable"
+  util.return %copy : !hal.buffer
+}
+"""
+
+# What each slot is given. All are read before any is written.
+Moves = Mapping[int, ir.Value]
+
+
+def isolate_segments(module: ir.Module) -> None:
+    main = ir.SymbolTable(module.operation)["main"].operation
+    block = main.regions[0].blocks[0]
+    if any(op.operation.name in (*_REGIONS, *_GLOBALS) for op in block.operations):
+        _Isolator(module).run(block)
+
+
+class _Isolator:
+    """Writes the control flow again, with nothing in it but calls and their conditions."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+        self._slots: dict[ir.Value, int] = {}
+        self._slot_count = self._segment_count = 0
+
+    def run(self, main: ir.Block) -> None:
+        support = ir.Module.parse(_SUPPORT)
+        _, initializer, _ = helpers = list(support.body.operations)
+        for op in helpers:
+            self._module.body.append(op)
+        variables = self._declare_variables(initializer.regions[0].blocks[0])
+        *ops, end = (op.operation for op in main.operations)
+        loads, stores = ([Op(op) for op in ops if op.name == name] for name in _GLOBALS)
+        self._slots |= {load.result: variables[load["global"]] for load in loads}
+        results = {self._new_slot(): value for value in end.operands}
+        moves = {variables[store["global"]]: store.operands[0] for store in stores} | results
+        with ir.InsertionPoint(end):
+            resize = _resize(0)
+            for argument in main.arguments:
+                _set(self._slot(argument), _exported(argument))
+            body = [op for op in ops if op.name not in _GLOBALS]
+            self._block(body, end, moves, copied=_shared(moves) if variables else ())
+            for at, (slot, value) in enumerate(results.items()):
+                end.operands[at] = _imported(_get(slot, value.type), value.type)
+            # Only the variables outlive the call.
+            _resize(len(variables))
+        with ir.InsertionPoint(resize):
+            resize.operands[1] = index(self._slot_count).value
+        self._erase_emptied(ops)
+
+    def _declare_variables(self, initializer: ir.Block) -> dict[str, int]:
+        declared = [Op(op) for op in self._module.body.operations if "is_mutable" in op.attributes]
+        slots = {variable["sym_name"]: self._new_slot() for variable in declared}
+        with ir.InsertionPoint.at_block_terminator(initializer):
+            _resize(len(slots))
+            for variable, slot in zip(declared, slots.values()):
+                initial = variable.operation.attributes["initial_value"]
+                _set(slot, _exported(create("arith.constant", results=[initial.type], value=initial).result))
+                variable.replace([])
+        return slots
+
+    def _new_slot(self) -> int:
+        self._slot_count += 1
+        return self._slot_count - 1
+
+    def _slot(self, value: ir.Value) -> int:
+        if value not in self._slots:
+            self._slots[value] = self._new_slot()
+        return self._slots[value]
+
+    def _moves(self, destinations: Sequence[ir.Value], sources: Sequence[ir.Value]) -> Moves:
+        return {self._slot(destination): source for destination, source in zip(destinations, sources)}
+
+    def _block(
+        self, ops: Sequence[ir.Operation], end: ir.Operation, moves: Moves, copied: Sequence[int] = ()
+    ) -> list[ir.Value]:
+        segment: list[ir.Operation] = []
+        for op in ops:
+            if op.name in _REGIONS:
+                (self._branch if op.name == "scf.if" else self._loop)(op, segment)
+                segment = []
+            elif op.name != "arith.constant":
+                segment.append(op)
+        return self._call(segment, end, moves, copied)
+
+    def _region(self, region: ir.Region, destinations: Sequence[ir.Value]) -> list[ir.Value]:
+        *ops, end = (op.operation for op in region.blocks[0].operations)
+        passed = list(end.operands)[len(end.operands) - len(destinations) :]
+        return self._block(ops, end, self._moves(destinations, passed))
+
+    def _branch(self, old: ir.Operation, before: list[ir.Operation]) -> None:
+        branch = ir.Operation.create("scf.if", [], self._call(before, old, {}), regions=2)
+        for source, region in zip(old.regions, branch.regions):
+            with ir.InsertionPoint(region.blocks.append()):
+                create("scf.yield", self._region(source, list(old.results)))
+
+    def _loop(self, old: ir.Operation, before: list[ir.Operation]) -> None:
+        test, body = old.regions
+        tested, carried = list(test.blocks[0].arguments), list(body.blocks[0].arguments)
+        self._slots |= {result: self._slot(value) for result, value in zip(old.results, carried)}
+        self._call(before, old, self._moves(tested, list(old.operands)))
+        loop = ir.Operation.create("scf.while", regions=2)
+        with ir.InsertionPoint(loop.regions[0].blocks.append()):
+            create("scf.condition", self._region(test, carried))
+        with ir.InsertionPoint(loop.regions[1].blocks.append()):
+            create("scf.yield", self._region(body, tested))
+
+    def _call(
+        self, segment: list[ir.Operation], end: ir.Operation, moves: Moves, copied: Sequence[int] = ()
+    ) -> list[ir.Value]:
+        """Move `segment` to a function and call it. Gives the condition of `end`, the op behind it, if any."""
+        conditions = list(end.operands)[:1] if end.name in ("scf.if", "scf.condition") else []
+        inside = dict.fromkeys(inner for op in segment for inner in (op, *operations(op)))
+        own = {value for op in inside for value in _defined_by(op)}
+        made = [value for op in segment for value in op.results]
+        kept = [v for v in made if any(user not in inside and user != end for user in users(v))]
+        moves = {**self._moves(kept, kept), **moves}
+        types = [condition.type for condition in conditions]
+        name, body = self._declare_function(types)
+        read = dict.fromkeys([*(value for op in inside for value in op.operands), *conditions])
+        with ir.InsertionPoint(body):
+            free = dict.fromkeys(value for value in (*read, *moves.values()) if value not in own)
+            held = {v: _get(self._slots[v], v.type) for v in free if not _is_constant(v)}
+            local = {
+                v: _imported(held[v], v.type) if v in held else v.owner.clone(ir.InsertionPoint(body)).result
+                for v in free
+                if v not in held or v in read
+            }
+            for op in segment:
+                body.append(op)
+            for op in inside:
+                for at, operand in enumerate(op.operands):
+                    op.operands[at] = local.get(operand, operand)
+            held |= {v: _exported(local.get(v, v)) for v in dict.fromkeys(moves.values()) if v not in held}
+            for slot, value in moves.items():
+                _set(slot, _copy(held[value], value.type) if slot in copied else held[value])
+            create("util.return", [local.get(condition, condition) for condition in conditions])
+        return list(create("util.call", results=types, callee=ir.FlatSymbolRefAttr.get(name)).results)
+
+    def _declare_function(self, results: list[ir.Type]) -> tuple[str, ir.Block]:
+        self._segment_count += 1
+        name = f"segment_{self._segment_count}"
+        attributes = {
+            "sym_name": ir.StringAttr.get(name),
+            "sym_visibility": ir.StringAttr.get("private"),
+            "function_type": ir.TypeAttr.get(ir.FunctionType.get([], results)),
+            "inlining_policy": ir.Attribute.parse("#util.inline.never"),
+        }
+        function = ir.Operation.create(
+            "util.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(self._module.body)
+        )
+        return name, function.regions[0].blocks.append()
+
+    def _erase_emptied(self, ops: Sequence[ir.Operation]) -> None:
+        """The old control flow, and the constants of which each segment now has its own."""
+        for op in reversed(ops):
+            if op.name in (*_REGIONS, *_GLOBALS, "arith.constant"):
+                op.erase()
+
+
+def _shared(moves: Moves) -> list[int]:
+    """The variables and results that may not own their memory. Callers reuse inputs, and write to results."""
+    sources = {slot: dispatch_result(value) for slot, value in moves.items()}
+    owners = Counter(filter(None, sources.values()))
+    return [slot for slot, source in sources.items() if owners[source] != 1]
+
+
+def _defined_by(op: ir.Operation) -> list[ir.Value]:
+    return [*op.results, *(value for region in op.regions for block in region for value in block.arguments)]
+
+
+def _is_constant(value: ir.Value) -> bool:
+    return isinstance(value, ir.OpResult) and value.owner.operation.name == "arith.constant"
+
+
+def _held_type(type_: ir.Type) -> ir.Type:
+    return ir.Type.parse("!hal.buffer_view") if isinstance(type_, ir.RankedTensorType) else type_
+
+
+def _imported(held: ir.Value, type_: ir.Type) -> ir.Value:
+    if held.type == type_:
+        return held
+    segments, encoding = ir.DenseI32ArrayAttr.get([1, 0, 0, 0]), ir.TypeAttr.get(type_)
+    return create(
+        "hal.tensor.import", [held], [type_], target_encoding=encoding, operandSegmentSizes=segments
+    ).result
+
+
+def _exported(value: ir.Value) -> ir.Value:
+    held = _held_type(value.type)
+    if held == value.type:
+        return value
+    return create("hal.tensor.export", [value], [held], source_encoding=ir.TypeAttr.get(value.type)).result
+
+
+def _copy(view: ir.Value, type_: ir.Type) -> ir.Value:
+    buffer = create(
+        "util.call", [view], [ir.Type.parse("!hal.buffer")], callee=ir.FlatSymbolRefAttr.get("copy")
+    )
+    return _exported(_imported(buffer.result, type_))
+
+
+def _slot_list() -> ir.Value:
+    name = {"global": ir.FlatSymbolRefAttr.get("slots")}
+    return create("util.global.load", results=[ir.Type.parse("!util.list<?>")], **name).result
+
+
+def _resize(size: int) -> ir.Operation:
+    return create("util.list.resize", [_slot_list(), index(size).value])
+
+
+def _get(slot: int, type_: ir.Type) -> ir.Value:
+    return create("util.list.get", [_slot_list(), index(slot).value], [_held_type(type_)]).result
+
+
+def _set(slot: int, held: ir.Value) -> None:
+    create("util.list.set", [_slot_list(), index(slot).value, held])

@@ -1,0 +1,20 @@
+"""Tensors are values, whatever IREE does in place. LOWERDECK_PROGRAMS=FIRST:END runs other seeds."""
+
+import os
+
+import pytest
+
+from support.devices import need_vulkan
+from support.stateful_programs import assert_program_is_right
+
+PATHS = [("cpu", True), ("cpu", False), ("vulkan", True)]
+CHOSEN = os.environ.get("LOWERDECK_PROGRAMS")
+SLOW_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60)]
+
+
+@pytest.mark.parametrize("seed", range(*map(int, CHOSEN.split(":"))) if CHOSEN else [*range(6), *SLOW_SEEDS])
+def test_a_random_program_is_right_over_several_calls_and_leaves_its_inputs_alone(seed):
+    target, kernels = PATHS[seed % len(PATHS)]
+    if target == "vulkan":
+        need_vulkan()
+    assert_program_is_right(seed, target, kernels)
