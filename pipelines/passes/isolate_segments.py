@@ -27,7 +27,9 @@ util.initializer {
   util.return
 }
 // On the device's own queue, since IREE elides those copies of tensors that it finds needless.
-util.func private @copy(%view: !hal.buffer_view) -> !hal.buffer {
+// Inlined, the wait would be scheduled before the copy.
+util.func private @copy(%view: !hal.buffer_view) -> !hal.buffer
+    attributes {inlining_policy = #util.inline.never} {
   %zero = arith.constant 0 : index
   %any_queue = arith.constant -1 : i64
   %forever = arith.constant -1 : i32
@@ -153,7 +155,7 @@ class _Isolator:
     def _call(
         self, segment: list[ir.Operation], end: ir.Operation, moves: Moves, copied: Sequence[int] = ()
     ) -> list[ir.Value]:
-        """Move `segment` to a function and call it. Gives the condition of `end`, the op behind it, if any."""
+        """Move `segment` to a function and call it. Gives the condition that `end`, the next op, takes."""
         conditions = list(end.operands)[:1] if end.name in ("scf.if", "scf.condition") else []
         inside = dict.fromkeys(inner for op in segment for inner in (op, *operations(op)))
         own = {value for op in inside for value in _defined_by(op)}

@@ -1,7 +1,7 @@
 """COND_IF and WHILE_LOOP become `scf`, and variables become globals of the module.
 
-IREE moves a global's loads and stores past a loop or branch that uses it too. So a variable is loaded once,
-at the start of a call, is carried through as a value, and is stored at the end.
+A variable is loaded once, at the start of a call, is carried through as a value, and is stored at the end.
+A call that fails therefore changes no variable. `isolate-segments` later keeps all of this from IREE.
 """
 
 from collections.abc import Sequence
@@ -60,7 +60,8 @@ def _lower_block(block: ir.Block, state: State) -> State:
 def _changed_by(op: Op) -> list[str | None]:
     inside = [op.operation, *operations(op.operation)]
     written = [Op(inner)["name"] for inner in inside if inner.name == "tosa.variable_write"]
-    return [*dict.fromkeys(written), *[None] * any(inner.name == "tosa.while_loop" for inner in inside)]
+    counter = [None] if any(inner.name == "tosa.while_loop" for inner in inside) else []
+    return [*dict.fromkeys(written), *counter]
 
 
 def _truth(condition: ir.Value) -> ir.Value:

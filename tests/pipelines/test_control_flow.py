@@ -1,7 +1,10 @@
+import ctypes
+
 import numpy as np
 import pytest
 
 import lowerdeck
+from support.devices import need_vulkan
 from support.tools import assert_same
 from support.tosa_graphs import GraphBuilder
 
@@ -53,3 +56,51 @@ def test_loops_share_one_limit_in_each_call_and_in_the_oracle(monkeypatch):
                 run({"step": [step]})
         for _ in range(3):
             assert [value.item() for value in run({"step": [2]}).values()] == [6]
+
+
+@pytest.fixture(params=[("cpu", True), ("cpu", False), ("vulkan", True)], ids=["tuned", "portable", "vulkan"])
+def session_of(request):
+    target, kernels = request.param
+    if target == "vulkan":
+        need_vulkan()
+    return lambda g: lowerdeck.Session(lowerdeck.compile(g.model(), target, kernels=kernels))
+
+
+def test_variables_hold_values_of_their_own(session_of):
+    """A delay line, a variable given a constant, and one given the input, whose buffer each call reuses."""
+    g = GraphBuilder()
+    x = g.input((4,), "i32", "x")
+    a, b, constant, last = (g.variable(np.full(4, first, np.int32)) for first in (0, 0, 1, -1))
+    g.output(*(g.op("IDENTITY", variable) for variable in (b, constant, last)))
+    g.write(b, g.op("IDENTITY", a))
+    g.write(a, g.op("ADD", x, np.int32([1])))
+    g.write(constant, g.constant(np.int32([5, 6, 7, 8])))
+    g.write(last, x)
+    session = session_of(g)
+    for _ in range(2):
+        calls = [session.run({"x": np.full(4, value, np.int32)}) for value in (10, 20, 30, 40)]
+        firsts = [[result[0] for result in results.values()] for results in calls]
+        assert firsts == [[0, 1, -1], [0, 5, 10], [11, 5, 20], [21, 5, 30]]
+        session.reset()
+
+
+def test_a_scatter_leaves_alone_what_a_branch_passed_through(session_of):
+    g = GraphBuilder()
+    x, chosen = g.input(np.int32([[[1, 2], [3, 4]]])), g.input(np.array([True]))
+    (then, (same,)), (otherwise, (other,)) = g.subgraph(x), g.subgraph(x)
+    then.output(then.op("IDENTITY", same))
+    otherwise.output(otherwise.op("BITWISE_NOT", other))
+    (passed,) = g.cond_if(chosen, [x], then, otherwise)
+    g.output(g.op("SUB", g.op("SCATTER", passed, np.int32([[0]]), np.int32([[[99, 99]]])), x))
+    (result,) = session_of(g).run(g.arrays).values()
+    assert result.tolist() == [[[98, 97], [0, 0]]]
+
+
+def test_writing_to_a_result_on_the_device_changes_no_variable():
+    g = GraphBuilder()
+    total = g.variable(np.int32([1, 2]))
+    g.write(total, g.output(g.op("ADD", g.op("IDENTITY", total), g.input(np.int32([10, 10])), name="y")))
+    session = lowerdeck.Session(lowerdeck.compile(g.model()))
+    shared = np.from_dlpack(session.run_on_device(g.arrays)["y"])
+    ctypes.memset(shared.ctypes.data, 0, shared.nbytes)
+    assert session.run(g.arrays)["y"].tolist() == [21, 22]

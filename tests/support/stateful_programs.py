@@ -24,7 +24,7 @@ class Program:
         is_large = random.random() < 0.08
         columns = _ZERO_COPY_BYTES // self._dtype.itemsize // 2 if is_large else self._pick([1, 3, 8, 16])
         self._shape = (self._pick([1, 1, 2]), self._rows, columns)
-        self._budget = random.integers(5, 15)
+        self._budget = random.integers(4, 12)
         g = GraphBuilder()
         self._variables = [g.variable(self._array()) for _ in range(self._pick([0, 1, 2, 2, 3]))]
         tensors = [g.input(self._shape, g.types[g.constant(self._array())].dtype) for _ in range(2)]
