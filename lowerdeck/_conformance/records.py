@@ -27,7 +27,7 @@ class Journal:
         lines = self._path.read_bytes().split(b"\n") if self._path.is_file() else []
         if not all(b'{"test":'.startswith(line[:8]) for line in lines):
             raise InvalidInput(f"{self._path} is not a journal of lowerdeck conformance")
-        passed = {}
+        passed: dict[tuple[str, str], Outcome] = {}
         for line in lines:
             try:
                 entry = json.loads(line)
