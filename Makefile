@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-slow lint benchmark clean
+.PHONY: demo test test-slow test-floors lint benchmark clean
 
 demo: $(VENV)/.base
 	mkdir -p build
@@ -18,6 +18,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto -m slow
+
+test-floors:
+	PYTHON=$(PYTHON) scripts/try_floors.sh build/floors
 
 lint: $(VENV)/.dev
 	scripts/lint.sh
