@@ -104,3 +104,19 @@ def test_writing_to_a_result_on_the_device_changes_no_variable():
     shared = np.from_dlpack(session.run_on_device(g.arrays)["y"])
     ctypes.memset(shared.ctypes.data, 0, shared.nbytes)
     assert session.run(g.arrays)["y"].tolist() == [21, 22]
+
+
+def test_ops_that_start_from_equal_tensors_do_not_share_them(session_of):
+    """IREE merges equal backgrounds and first parts, and then may write into the one buffer twice."""
+    g = GraphBuilder()
+    a, b, c = (g.input(np.int32([[[10 * n], [10 * n + 1], [10 * n + 2]]])) for n in (1, 2, 3))
+    fill, first, second = g.input(np.int32([7])), g.input(np.int32([[0, 1]])), g.input(np.int32([[2, 0]]))
+    updates = np.int32([[[-1], [-2]]])
+    for pair in (
+        [g.op("SCATTER", a, indices, updates) for indices in (first, second)],
+        [g.op("PAD", x, [0, 0, before, 3 - before, 0, 0], fill) for x, before in ((a, 0), (b, 3))],
+        [g.op("PAD", x, [0, 0, before, 3 - before, 0, 0], np.int32([7])) for x, before in ((a, 0), (b, 3))],
+        [g.op("CONCAT", a, tail, axis=1) for tail in (b, c)],
+    ):
+        g.output(g.op("SUB", *pair))
+    assert_same(session_of(g).run(g.arrays), g.model().evaluate(g.arrays))

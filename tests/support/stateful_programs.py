@@ -22,7 +22,7 @@ class Program:
         self._dtype = np.dtype(self._pick([np.int32, np.int32, np.float32, np.int8, np.float16]))
         self._rows = self._pick([2, 3, 4])
         is_large = random.random() < 0.08
-        columns = _ZERO_COPY_BYTES // self._dtype.itemsize // 2 if is_large else self._pick([1, 3, 8, 16])
+        columns = _ZERO_COPY_BYTES // self._dtype.itemsize // 2 if is_large else self._pick([1, 1, 3, 8, 16])
         self._shape = (self._pick([1, 1, 2]), self._rows, columns)
         self._budget = random.integers(4, 12)
         g = GraphBuilder()
@@ -91,20 +91,30 @@ class Program:
         kept = self._part()
         before = self._pick([0, self._rows - kept])
         amounts = [0, 0, before, self._rows - kept - before, 0, 0]
-        return [g.op("PAD", self._slice(g, x, kept), amounts, np.array([self._pick([0, 0, 7])], self._dtype))]
+        fill = np.array([self._pick([0, 0, 7])], self._dtype)
+        if self._random.random() < 0.2:
+            fill = g.op("RESHAPE", g.op("SLICE", y, [0, 0, 0], [1, 1, 1]), [1])
+        return [g.op("PAD", self._slice(g, source, kept), amounts, fill) for source in self._twins(x, y)]
 
     def _concat(self, g, x, y, controls):
         first = self._part()
-        return [g.op("CONCAT", self._slice(g, x, first), self._slice(g, y, self._rows - first), axis=1)]
+        head = self._slice(g, x, first)
+        tails = [self._slice(g, source, self._rows - first) for source in self._twins(y, x)]
+        return [g.op("CONCAT", head, tail, axis=1) for tail in tails]
+
+    def _twins(self, first, second):
+        """Now and then an op comes twice, so that the two can share what they write into."""
+        return [first, second] if self._random.random() < 0.3 else [first]
 
     def _scatter(self, g, x, y, controls):
         batches, count = self._shape[0], self._pick([1, self._part(), self._rows])
         indices = np.int32([self._random.permutation(self._rows)[:count] for _ in range(batches)])
-        if count == 1 and self._random.random() < 0.5:
-            row = g.op("MINIMUM", self._pick(controls), np.int32([self._rows - 1]), nan_mode="PROPAGATE")
-            indices = g.op("TILE", g.op("RESHAPE", row, [1, 1]), [batches, 1])
+        if self._random.random() < 0.5:
+            # The rows in reverse order, on some calls.
+            is_reversed = g.op("GREATER", g.op("RESHAPE", self._pick(controls), [1, 1]), np.int32([[1]]))
+            indices = g.op("SELECT", is_reversed, self._rows - 1 - indices, indices)
         updates = self._pick([self._slice(g, y, count), self._array((batches, count, self._shape[2]))])
-        return [g.op("SCATTER", x, indices, updates)]
+        return [g.op("SCATTER", source, indices, updates) for source in self._twins(x, y)]
 
     def _write(self, g, x, y, controls):
         g.write(self._pick(self._variables), x)
