@@ -29,6 +29,7 @@ from .passes.lower_fourier import lower_fourier
 from .passes.lower_layout import lower_layout
 from .passes.lower_pointwise import lower_pointwise
 from .passes.lower_reductions import lower_reductions
+from .passes.split_long_sums import split_long_sums
 from .reflection import write_reflection
 from .targets import Target
 from .windows import multiply_adds
@@ -72,6 +73,7 @@ def passes_for(options: CompileOptions) -> dict[str, Pass]:
         "lower-contractions": lower_contractions,
         "lower-reductions": lower_reductions,
         "lower-fourier": lower_fourier,
+        "split-long-sums": split_long_sums,
         "lower-pointwise": lower_pointwise,
         "lower-layout": lower_layout,
         "lower-control-flow": lower_control_flow,

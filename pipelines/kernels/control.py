@@ -9,6 +9,10 @@ from iree.compiler import ir
 from ..ir.numbers import Index, Num, index
 from ..ir.ops import create
 
+# The most terms that one f32 accumulator takes. Equal terms all round the same way, which over this many
+# costs at most 5e-5 of the sum.
+LONGEST_SUM = 2048
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
@@ -96,6 +100,29 @@ def fold(
         results = body(Num(block.arguments[0], "index"), as_carried(block.arguments[1:]))
         create("scf.yield", [result.value for result in results])
     return as_carried(op.results)
+
+
+def accumulate(
+    start: Index,
+    stop: Index,
+    totals: Sequence[Num],
+    body: Callable[[Index, list[Num]], Sequence[Num]],
+    rounds: int,
+    terms: int = 1,
+    step: int = 1,
+) -> list[Num]:
+    """A `fold` of at most `rounds` rounds that each add `terms` terms. Long float sums go block by block."""
+    if not totals[0].is_float or rounds == 1 or rounds * terms <= LONGEST_SUM:
+        return fold(start, stop, totals, body, step)
+    blocks = ceil_div(rounds, max(1, LONGEST_SUM // terms))
+    span = ceil_div(rounds, blocks) * step
+
+    def add_block(first: Index, sums: list[Num]) -> list[Num]:
+        zeros = [total.like(0) for total in sums]
+        partial = fold(first, index(first + span).at_most(stop), zeros, body, step)
+        return [total + part for total, part in zip(sums, partial)]
+
+    return accumulate(start, stop, totals, add_block, blocks, step=span)
 
 
 @contextmanager

@@ -20,7 +20,19 @@ from . import vectors
 from .blocks import Blocks
 from .builder import Buffer, Kernel, stored_kind
 from .contraction import Contraction, flattened
-from .control import at_most, ceil_div, dot, fold, loop, piece_start, ravel, strides_of, unravel, when
+from .control import (
+    accumulate,
+    at_most,
+    ceil_div,
+    dot,
+    fold,
+    loop,
+    piece_start,
+    ravel,
+    strides_of,
+    unravel,
+    when,
+)
 from .fusion import Group
 from .isa import FLOAT_DOT, LONG_DOT, Dot, Isa
 from .staging import Encoding, encoding_for, stage_tile
@@ -268,14 +280,15 @@ class DenseKernel:
         def over_taps(taps: list[Index], totals: list[Num]) -> list[Num]:
             depth = len(taps)
             if depth < len(run.outer):
-                return fold(
-                    skipped[depth], run.outer[depth], totals, lambda tap, t: over_taps([*taps, tap], t)
+                count, inner = run.outer[depth], math.prod(run.outer[depth + 1 :]) * run.steps
+                return accumulate(
+                    skipped[depth], count, totals, lambda tap, t: over_taps([*taps, tap], t), count, inner
                 )
             if self._flushes:
                 chunk = _PRODUCTS_IN_32_BITS // run.group
                 return fold(0, run.steps, totals, lambda first, t: flushed(taps, first, t), chunk)
             first = skipped[-1] * self._found.channels
-            return fold(first, run.steps, totals, lambda step, t: multiply(taps, step, t))
+            return accumulate(first, run.steps, totals, lambda step, t: multiply(taps, step, t), run.steps)
 
         totals = over_taps([], [part.to("i64") if self._flushes else part for part in start] * len(rows))
         return [vectors.join(totals[at : at + len(start)]) for at in range(0, len(totals), len(start))]

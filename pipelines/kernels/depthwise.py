@@ -12,7 +12,7 @@ from . import vectors
 from .blocks import Blocks
 from .builder import Buffer, Kernel
 from .contraction import Contraction, with_repeated_channels
-from .control import at_most, ceil_div, clip, fold, loop, piece_start, ravel, when
+from .control import accumulate, at_most, ceil_div, clip, loop, piece_start, ravel, when
 from .fusion import Group
 from .isa import FLOAT_DOT
 from .sums import Bias
@@ -163,10 +163,12 @@ class DepthwiseKernel:
 
         def along_row(tap: Index, totals: list[Num]) -> list[Num]:
             if self._tap_groups > _UNROLLED_STEPS:
-                return fold(0, self._tap_groups, totals, lambda group, sums: multiply(tap, group, sums))
+                groups = self._tap_groups
+                return accumulate(0, groups, totals, lambda group, sums: multiply(tap, group, sums), groups)
             for group in range(self._tap_groups):
                 totals = multiply(tap, group, totals)
             return totals
 
-        totals = fold(0, self._rows.taps, start * self._tiling.pixels, along_row)
+        taps = self._rows.taps
+        totals = accumulate(0, taps, start * self._tiling.pixels, along_row, taps, self._tap_groups)
         return [vectors.join(totals[at : at + count]) for at in range(0, len(totals), count)]

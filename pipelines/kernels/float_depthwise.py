@@ -9,7 +9,7 @@ from . import vectors
 from .blocks import Blocks
 from .builder import Buffer, Kernel
 from .contraction import Contraction, with_repeated_channels
-from .control import at_most, ceil_div, clip, fold, loop, piece_start, ravel
+from .control import accumulate, at_most, ceil_div, clip, loop, piece_start, ravel
 from .fusion import Group
 from .sums import Bias
 from .tail import Tail
@@ -105,4 +105,4 @@ class FloatDepthwiseKernel:
             return totals
 
         first, end = (taps_before(0), taps_before(rows.size)) if rows.is_padded else (0, rows.taps)
-        return fold(first, end, [start] * self._pixels, add_row)
+        return accumulate(first, end, [start] * self._pixels, add_row, rows.taps, columns.taps)

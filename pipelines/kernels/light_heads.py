@@ -18,13 +18,14 @@ from ..ir.numbers import Index, Num, index, literal
 from ..ir.ops import Op, type_of
 from ..windows import Axis, Sampling, resize_sampling, tap_counts, window_axes
 from .builder import Buffer, Kernel
-from .control import clip, fold, ravel, unravel
+from .control import accumulate, clip, fold, ravel, unravel
 from .fusion import REDUCTIONS, has_kernel_types, is_row_reduction
 from .rescale import Bounds
 
 RowSource = Callable[[Index, int], Num]
 Head = Callable[[Index], RowSource]
 _UNROLLED_TAPS = 4
+_SUMS = ("tosa.reduce_sum", "tosa.avg_pool2d")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class _Fold:
 
 
 def _fold_for(op: Op, lanes: int) -> _Fold:
-    if op.name in ("tosa.reduce_sum", "tosa.avg_pool2d"):
+    if op.name in _SUMS:
         return _Fold(literal(0, register_kind(op.input.dtype), lanes), operator.add, lambda total: total)
     if op.input.dtype.is_float and not op.ignores_nan:
         # Without a vector reduction in the way, floats need no keys.
@@ -67,7 +68,14 @@ def _over_window(op: Op, source: Buffer, window: list[Axis], channels: int, row:
                     total = walk(total, [*taken, first + tap])
                 return total
             start, stop = clip(first, 0, axis.size), clip(first + axis.taps, 0, axis.size)
-            return fold(start, stop, [total], lambda at, totals: [walk(totals[0], [*taken, at])])[0]
+
+            def take(at: Index, totals: list[Num]) -> list[Num]:
+                return [walk(totals[0], [*taken, at])]
+
+            if op.name not in _SUMS:
+                return fold(start, stop, [total], take)[0]
+            inner = math.prod(later.taps for later in window[len(taken) + 1 :])
+            return accumulate(start, stop, [total], take, axis.taps, inner)[0]
 
         return rule.result(walk(rule.start, []))
 

@@ -9,7 +9,7 @@ from ..ir.numbers import Index, Num, index
 from ..ir.ops import Op, type_of
 from .blocks import Blocks
 from .builder import Buffer, Kernel, Library
-from .control import fold, loop, ravel
+from .control import accumulate, loop, ravel
 
 _GATES = 4
 # Eight sums hide the latency of one. More are taken where they divide the outputs better.
@@ -99,7 +99,8 @@ class _RecurrentProduct:
                 return [row.read(*part).fma(value, total) for part, total in zip(parts, totals)]
 
             first = blocks.start(block)
-            totals = fold(0, hidden, [start.shifted(first).load(*part) for part in parts], add_row)
+            initial = [start.shifted(first).load(*part) for part in parts]
+            totals = accumulate(0, hidden, initial, add_row, hidden)
             for (offset, _), total in zip(parts, totals):
                 sums.store(total, first + offset)
 

@@ -15,7 +15,7 @@ from ..ir.ops import Op
 from . import vectors
 from .blocks import Blocks
 from .builder import Kernel
-from .control import at_most, ceil_div, fold, loop
+from .control import accumulate, at_most, ceil_div, loop
 from .fusion import Group, is_row_reduction
 from .light_heads import LIGHT_HEADS, RowSource, head_bounds
 from .tail import Site, Tail
@@ -69,9 +69,10 @@ class _Row:
 
     def _fold(self, start: Num, step: Callable[[Num, Site, Index], Num]) -> Num:
         if not self._sites:
-            return fold(0, self._blocks.count, [start], lambda b, total: [step(total[0], self._site(b), b)])[
-                0
-            ]
+            # Extremes are taken over integer keys, so a float here is a sum.
+            count = self._blocks.count
+            (total,) = accumulate(0, count, [start], lambda b, t: [step(t[0], self._site(b), b)], count)
+            return total
         for block, site in enumerate(self._sites):
             start = step(start, site, block)
         return start

@@ -14,7 +14,7 @@ from . import vectors
 from .blocks import Blocks
 from .builder import Buffer, Kernel
 from .contraction import Contraction
-from .control import at_most, ceil_div, fold, loop, piece_start, ravel, unravel
+from .control import accumulate, at_most, ceil_div, loop, piece_start, ravel, unravel
 from .fusion import Group
 from .isa import FLOAT_DOT
 from .staging import encoding_for, stage_tile
@@ -145,7 +145,8 @@ class WinogradKernel:
                 own = weights.shifted((point * self._steps + at) * (self._blocks.width * product.group))
                 return multiply_tile(product, rows, at * product.group, own, totals)
 
-            totals = fold(0, self._steps, [literal(0, product.accumulator, lanes)] * count, step)
+            zeros = [literal(0, product.accumulator, lanes)] * count
+            totals = accumulate(0, self._steps, zeros, step, self._steps)
             for at, total in enumerate(totals):
                 products.store(total, (point * count + at) * lanes)
 

@@ -14,7 +14,7 @@ from ..ir.tensors import RESHAPES
 from ..kernels.control import ceil_div, clip, fold, ravel, unravel, when
 from .builder import Shader
 from .halves import Carrier
-from .nests import Nest, evaluate
+from .nests import Nest, copied, evaluate
 from .planning import Plan
 
 
@@ -189,30 +189,13 @@ class Elements:
                 ]
             for values, element in zip(arguments, self.read(operand, places)):
                 values[nest.block.arguments[at]] = element.value
-        return [self._copy_body(nest, loops, values) for loops, values in zip(all_loops, arguments)]
+        return [nest.inline(loops, values, self._gather) for loops, values in zip(all_loops, arguments)]
 
-    def _copy_body(self, nest: Nest, loops: Sequence[Index], values: dict[ir.Value, ir.Value]) -> Num:
-        *body, terminator = nest.body
-        for op in body:
-            if op.name == "linalg.index":
-                values[op.result] = index(loops[Op(op)["dim"]]).value
-            elif op.name == "tensor.extract":
-                table, *axes = op.operands
-                place = Position.at([Num(values[at]) for at in axes], type_of(table).shape)
-                values[op.result] = self.read(table, [place])[0].value
-            else:
-                values[op.result] = _copied(op, [values[operand] for operand in op.operands])
-        return Num(values[terminator.operands[0]])
-
-
-def _copied(op: ir.Operation, operands: Sequence[ir.Value]) -> ir.Value:
-    copy = op.clone(ir.InsertionPoint.current).operation
-    for at, operand in enumerate(operands):
-        copy.operands[at] = operand
-    return copy.result
+    def _gather(self, table: ir.Value, axes: list[Num]) -> Num:
+        return self.read(table, [Position.at(axes, type_of(table).shape)])[0]
 
 
 def _recomputed(scalar: ir.Value) -> Num:
     """A fill's value comes from a constant, by way of a few conversions."""
     op = scalar.owner.operation
-    return Num(_copied(op, [_recomputed(operand).value for operand in op.operands]))
+    return Num(copied(op, [_recomputed(operand).value for operand in op.operands]))

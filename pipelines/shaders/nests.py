@@ -1,18 +1,20 @@
 """Reading back the `linalg.generic` ops and the slices that the lowering passes made."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 from iree.compiler import ir
 
-from ..ir.numbers import Index
+from ..ir.numbers import Index, Num, index
 from ..ir.ops import Op, type_of, users
 
 _NOT_ARITHMETIC = ("arith.constant", "linalg.yield", "linalg.index")
 
 
-def evaluate(expression: ir.AffineExpr, loops: Sequence[Index]) -> Index:
+def evaluate(expression: ir.AffineExpr, loops: Sequence[Any]) -> Any:
+    """`loops` are numbers, or affine expressions to substitute."""
     if isinstance(expression, ir.AffineDimExpr):
         return loops[expression.position]
     if isinstance(expression, ir.AffineConstantExpr):
@@ -71,3 +73,28 @@ class Nest:
         total = self.block.arguments[len(self.maps) - 1]
         (name,) = {op.name for op in users(total)} - {"arith.select"}
         return name
+
+    def inline(
+        self,
+        loops: Sequence[Index],
+        values: dict[ir.Value, ir.Value],
+        gather: Callable[[ir.Value, list[Num]], Num] | None = None,
+    ) -> Num:
+        """One round of the body, given its arguments' `values`. `gather` stands in for `tensor.extract`."""
+        *body, terminator = self.body
+        for op in body:
+            operands = [values.get(operand, operand) for operand in op.operands]
+            if op.name == "linalg.index":
+                values[op.result] = index(loops[Op(op)["dim"]]).value
+            elif op.name == "tensor.extract" and gather:
+                values[op.result] = gather(operands[0], list(map(Num, operands[1:]))).value
+            else:
+                values[op.result] = copied(op, operands)
+        return Num(values[terminator.operands[0]])
+
+
+def copied(op: ir.Operation, operands: Sequence[ir.Value]) -> ir.Value:
+    copy = op.clone(ir.InsertionPoint.current).operation
+    for at, operand in enumerate(operands):
+        copy.operands[at] = operand
+    return copy.result

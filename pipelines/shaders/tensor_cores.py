@@ -34,7 +34,7 @@ def _fits(nest: Nest) -> bool:
     if [t.dtype for t in operands] != [DType.FP16, DType.FP16, DType.FP32] or nest.cost != _PRODUCT_OPS:
         return False
     source, _, result = (t.shape for t in operands)
-    is_product = len(nest.reduced) == 1
+    is_product = len(result) == 3 and len(nest.reduced) == 1
     is_conv2d = len(source) == len(result) == 4 and len(nest.reduced) == 3
     edges = (result[-2], result[-1], source[-1])
     return (
