@@ -69,7 +69,7 @@ def test_long_float_sums_do_not_drift(target, kernels):
         "wide": pair[1:],
         "tall": pair[1:],
         "transposed": pair,
-        "pool": [*[TERM] * 5, total(301 * 199) / (301 * 199), TERM, total(301 * 198) / (301 * 498)],
+        "pool": [*[TERM] * 5, total(301 * 199) / (301 * 199), TERM, total(301 * 198) / (301 * 198)],
     }
     for name, values in wanted.items():
         np.testing.assert_allclose(results[name].ravel(), values, rtol=5e-5, err_msg=name)
