@@ -82,8 +82,10 @@ class _Spread:
         self._wanted, self._dtype, self._origin = wanted, dtype, origin
         self._largest, self._second = np.zeros((2, *wanted.shape))
         self._choices: dict[bytes, np.ndarray] = {}
+        self._runs = 0
 
     def add(self, result: np.ndarray, gain: int) -> None:
+        self._runs += 1
         if self._origin.is_choice:
             self._choices[result.tobytes()] = result
             return
@@ -98,7 +100,8 @@ class _Spread:
         if self._choices:
             return Bound(free, np.stack(list(self._choices.values())))
         radius = np.maximum(free, self._largest)
-        if self._origin.steps < 2:
+        # In the first runs, every move is a lone one.
+        if self._origin.steps < 2 or self._runs < _RUNS_FOR_MANY:
             return Bound(radius)
         # Behind two quantisations, moves are rare and combine. Elements that jumped in one run alone tell
         # how many will in the next: their number over that of the runs (Good-Turing), with a margin.

@@ -20,6 +20,8 @@ from ..graph import DType
 _EXAGGERATION = {DType.FP32: 12, DType.FP16: 3, DType.BF16: 3}
 # An f32 sum is taken to add this many terms in a row at most, before it starts another block.
 _LONGEST_CHAIN = 4096
+# An absolute error is excused up to this share of a small probability, so that a wrong one still shows.
+_WORST_SIGMOID = 2e-4
 _BLOCK = 8192
 _TINY = float(np.finfo(np.float64).tiny)
 
@@ -78,6 +80,11 @@ class Jitter:
     def step(self, dtype: DType = DType.FP32) -> float:
         """The error of one rounding, as a share of the value."""
         return _EXAGGERATION[dtype] * unit_roundoff(dtype)
+
+    def sigmoid_error(self, y: Any, x: Any) -> Any:
+        """That of its exponential, or the absolute one of a rational approximation, as in ONNX Runtime."""
+        relative = self.step() * (1 + np.abs(x) * (1 - y) / 4)
+        return np.maximum(y * relative, np.minimum(y * _WORST_SIGMOID, 2 * unit_roundoff(DType.FP32)))
 
     def sum_error(
         self,

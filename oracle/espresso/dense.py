@@ -37,8 +37,13 @@ def lstm(
     all_steps: bool,
     jitter: Jitter | None = None,
 ) -> list[np.ndarray]:
-    def rounded(exact: np.ndarray) -> np.ndarray:
-        return jitter.rounded(exact, DType.FP32, jitter.step() * np.abs(exact)) if jitter else exact
+    def rough(exact: np.ndarray) -> np.ndarray:
+        """A gate may be computed as (1 + tanh) / 2, whose error does not shrink with it."""
+        return jitter.rounded(exact, DType.FP32, jitter.step()) if jitter else exact
+
+    def tanh(z: np.ndarray) -> np.ndarray:
+        exact = np.tanh(z)
+        return jitter.rounded(exact, DType.FP32, 2 * jitter.step() * np.abs(exact)) if jitter else exact
 
     steps, batch = x.shape[:2]
     hidden = hidden_weights[0].shape[1]
@@ -59,14 +64,10 @@ def lstm(
             z = from_input[step] + h @ recurrent
             if jitter:
                 magnitude = input_sizes[step] + np.abs(h) @ hidden_sizes
-                # Rounding a gate near 1/2 does as much as rounding an argument near 1.
-                error = jitter.sum_error(z, magnitude, x.shape[2] + hidden)
-                z = jitter.rounded(
-                    z, DType.FP32, error + jitter.step() * (np.arange(4 * hidden) < 3 * hidden)
-                )
+                z = jitter.rounded(z, DType.FP32, jitter.sum_error(z, magnitude, x.shape[2] + hidden))
             i, f, o, g = np.split(z, 4, axis=1)
-            kept, added = rounded(gate(f) * c), rounded(gate(i) * np.tanh(g))
-            c = np.clip(kept + added, -cell_clip, cell_clip)
-            h = y[step, :, direction] = rounded(gate(o) * np.tanh(c))
+            c = np.clip(rough(gate(f)) * c + rough(gate(i)) * tanh(g), -cell_clip, cell_clip)
+            c = jitter.rounded(c, DType.FP32) if jitter else c
+            h = y[step, :, direction] = rough(gate(o)) * tanh(c)
         finals += [h, c]
     return [y if all_steps else np.concatenate(finals[::2], axis=1), *finals]

@@ -79,10 +79,11 @@ def activation_error(
         return np.abs(x) * abs(alpha * jitter.step())
     if function == "hard_sigmoid":
         return np.abs(x) * abs(alpha * jitter.step()) * (np.abs(alpha * x + beta - y) <= jitter.step())
-    if function in ("sigmoid", "softplus"):
-        # Softplus takes the logarithm of a sum near 1, unless the result is so small that a series serves.
-        floor = np.minimum(64 * y, 0.25) if function == "softplus" else 0
-        return jitter.step() * (floor + y * (1 + np.maximum(-x, 0) / 4))
+    if function == "sigmoid":
+        return jitter.sigmoid_error(y, x)
+    if function == "softplus":
+        # It takes the logarithm of a sum near 1, unless the result is so small that a series serves.
+        return jitter.step() * (np.minimum(64 * y, 0.25) + y * (1 + np.maximum(-x, 0) / 4))
     return jitter.step() * np.abs(y) if function in ("elu", "softsign", "tanh") else None
 
 

@@ -108,7 +108,7 @@ ERRORS: dict[str, Rule] = {
     "RESIZE": _resize,
     "RFFT2D": _fourier,
     "RSQRT": _function(lambda y, x: y / 2),
-    "SIGMOID": _function(lambda y, x: y * (1 + x * (1 - y) / 4)),
+    "SIGMOID": lambda jitter, op, y: jitter.sigmoid_error(y, op.operands[0]),
     "SIN": _function(lambda y, x: x),
     "TANH": _function(lambda y, x: y),
     "TRANSPOSE_CONV2D": _convolution((1, 2), slice(1, None)),

@@ -28,7 +28,12 @@ def test_compiled_layers_agree_with_onnx_runtime(family, target, kernels, tmp_pa
         session = lowerdeck.Session(lowerdeck.compile(model, target, kernels=kernels))
     except lowerdeck.graph.NoDevice:
         missing(f"a {target} device")
-    assert_close(session.run(inputs), expected)
+    results = session.run(inputs)
+    assert_close(results, expected)
+    # Two correct runtimes must lie within the bounds of `check`.
+    for known in (results, expected):
+        report = lowerdeck.check(model, "numpy", inputs=inputs, expected=known)
+        assert report.ok, report
 
 
 def test_transposes_survive_only_at_the_edges(tmp_path):
