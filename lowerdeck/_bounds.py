@@ -17,7 +17,10 @@ from .oracle.jitter import Arithmetic, Jitter
 Arrays = Mapping[str, np.ndarray]
 
 ORACLE = "numpy"
-COMPILED, ANY_RUNTIME = Arithmetic(), Arithmetic(is_narrow=True)
+COMPILED = Arithmetic()
+# Another runtime may start from the source model, and fold its weights otherwise. The Core ML source of an
+# SSD among the samples lies at 1.1 times the bounds of compiled code.
+ANY_RUNTIME = Arithmetic(is_narrow=True, f32_slack=3)
 # The seed and gain of each jittered run. A mirrored pair meets a kink or a near tie from both sides.
 _RUNS = [(seed, 1) for seed in range(4)] + [
     (seed, sign * (1 + seed % 2)) for seed in range(4, 18) for sign in (1, -1)
@@ -151,8 +154,10 @@ class Reference:
     ) -> Bound:
         """The bound after as many jittered runs as it takes to admit `actual`, or to refute it."""
         wanted, outside = self.results[call][spec.name], []
-        if not self._has_16_bit_floats:
-            arithmetic = COMPILED
+        # The runs at hand may settle it, and theirs is the narrowest bound.
+        bound = self._bound(spec, call, COMPILED)
+        if fits(actual, wanted) and not bound.outside(actual, wanted, spec.element).any():
+            return bound
         while True:
             bound, runs = self._bound(spec, call, arithmetic), self._runs.get(arithmetic, 0)
             if spec.name not in self._origins or runs == len(_RUNS) or not fits(actual, wanted):

@@ -40,6 +40,8 @@ class Arithmetic:
 
     # Whether it rounds products and partial sums to 16 bits where the graph allows. Compiled code never does.
     is_narrow: bool = False
+    # How many times larger its errors in f32 are.
+    f32_slack: float = 1
 
 
 class Jitter:
@@ -79,7 +81,8 @@ class Jitter:
 
     def step(self, dtype: DType = DType.FP32) -> float:
         """The error of one rounding, as a share of the value."""
-        return _EXAGGERATION[dtype] * unit_roundoff(dtype)
+        slack = self._arithmetic.f32_slack if dtype is DType.FP32 else 1
+        return slack * _EXAGGERATION[dtype] * unit_roundoff(dtype)
 
     def sigmoid_error(self, y: Any, x: Any) -> Any:
         """That of its exponential, or the absolute one of a rational approximation, as in ONNX Runtime."""
