@@ -7,7 +7,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import func, tosa
 
-from ..graph import DType, Signature, TensorType
+from ..core.graph import DType, Signature, TensorType
 
 
 def element_type(dtype: DType) -> ir.Type:

@@ -6,7 +6,7 @@ The names below are the public interface. Every subpackage, and every name with 
 from ._check import Report, check
 from ._compile import compile
 from ._model import Model, load
-from .graph import Error
+from .core.graph import Error
 from .runtime.artifact import Artifact
 from .runtime.session import Session
 

@@ -3,8 +3,8 @@
 import sys
 from importlib.util import find_spec
 
-from .graph import Error, Unsupported
-from .graph.text import printable
+from .core.graph import Error, Unsupported
+from .core.system.text import printable
 
 
 def main() -> None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ._compare import Bound, Exhibit, Tolerance, compare, distances, finite_sizes, fits
 from ._model import Model
-from .graph import DType, InvalidInput, TensorSpec, UndefinedResult
-from .graph.cutting import nested_graphs, touches_state
+from .core.graph import DType, InvalidInput, TensorSpec, UndefinedResult
+from .core.graph.cutting import nested_graphs, touches_state
 from .oracle.jitter import Arithmetic, Jitter
 
 Arrays = Mapping[str, np.ndarray]

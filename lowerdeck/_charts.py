@@ -10,8 +10,8 @@ import numpy as np
 
 from ._compare import Bound, Exhibit, distances
 from ._localise import Step
-from .graph import DType
-from .graph.text import printable
+from .core.graph import DType
+from .core.system.text import printable
 
 _MOST_CELLS = 256
 _MOST_BARS = 41

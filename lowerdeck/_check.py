@@ -15,8 +15,8 @@ from ._localise import Bench, Fault, Step
 from ._model import Model
 from ._random_inputs import inputs_of_calls
 from ._reproducer import reproducing_failures, write_reproducer
-from .graph import InvalidInput, TensorSpec, UndefinedResult
-from .graph.arrays import without_unit_axes
+from .core.graph import InvalidInput, TensorSpec, UndefinedResult
+from .core.graph.arrays import without_unit_axes
 from .runtime.devices import device_for, resolve_target
 from .runtime.session import Session
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ._model import Model, needing_compiler
-from .graph import InvalidInput
-from .graph.errors import blaming
+from .core.graph import InvalidInput
+from .core.graph.errors import blaming
 from .runtime.artifact import Artifact
 from .runtime.devices import kind_of, resolve_target
 

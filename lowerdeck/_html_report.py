@@ -6,7 +6,7 @@ from ._bounds import ORACLE
 from ._charts import error_plot, escaped, heat_map, histogram
 from ._check import Report
 from ._localise.fault import Fault, attribute_line, signature_line
-from .graph import Error
+from .core.graph import Error
 
 _MOST_OPS_LISTED = 40
 _HEAD = """<!DOCTYPE html>

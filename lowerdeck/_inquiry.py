@@ -19,7 +19,7 @@ from ._compare import (
 )
 from ._localise import Bench, Fault, Part, Search, Step, Trial, growth
 from ._localise.calls import call_at_fault, fault_across_calls, single_call
-from .graph import TensorSpec
+from .core.graph import TensorSpec
 
 # A comparison says little once this share of the elements is off by this share of their values, and passes.
 _LOOSE = 0.1

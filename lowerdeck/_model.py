@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .graph import InvalidInput, InvalidModel, LoadOptions, Network, Survey, TensorSpec, Unsupported
-from .graph.arrays import fit_inputs
-from .graph.errors import blaming
+from .core.graph import InvalidInput, InvalidModel, LoadOptions, Network, Survey, TensorSpec, Unsupported
+from .core.graph.arrays import fit_inputs
+from .core.graph.errors import blaming
 from .oracle.jitter import Jitter
 from .runtime.artifact import is_artifact_file
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ._compile import compile_with
 from ._model import Model
-from .graph import Unsupported
+from .core.graph import Unsupported
 from .runtime.session import Session
 
 _FEWEST_RUNS = 5

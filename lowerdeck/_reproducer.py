@@ -15,10 +15,10 @@ from ._localise import Bench, Fault, Part, Search, Trial
 from ._model import Model
 from ._random_inputs import random_inputs
 from ._tensor_files import archive_bytes
-from .graph import BackendError, DType, TensorSpec
-from .graph.arrays import fit_inputs
-from .graph.files import make_folder, refuse_if_input, write_atomically
-from .graph.text import one_line, printable
+from .core.graph import BackendError, DType, TensorSpec
+from .core.graph.arrays import fit_inputs
+from .core.system.files import make_folder, refuse_if_input, write_atomically
+from .core.system.text import one_line, printable
 
 _DRIVERS = {"cpu": "local-sync"}
 _RELATIVE_TOLERANCES = (0.0, *(2.0**-power for power in range(2, 22, 2)))

@@ -13,7 +13,7 @@ from ._conformance.batch import Settings, execute, prepare
 from ._conformance.cases import Case
 from ._conformance.causes import refusal_verdict
 from ._conformance.judging import write_result
-from .graph import Error, InvalidModel, UndefinedResult
+from .core.graph import Error, InvalidModel, UndefinedResult
 
 __all__ = ["TosaSUTRunner"]
 

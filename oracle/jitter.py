@@ -12,7 +12,7 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from ..graph import DType
+from ..core.graph import DType
 
 # Errors are drawn this many times too large, so that a few runs reach the tails of the true ones, and cross
 # every near tie that a correct implementation could. f32 gets more: it has digits to spare, and its ops are

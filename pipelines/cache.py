@@ -12,10 +12,10 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from .. import graph
-from ..graph import Error, InvalidInput
-from ..graph.files import PARTIAL_SUFFIX, write_atomically
-from ..graph.limits import CACHE_BYTES
+from .. import core
+from ..core.graph import Error, InvalidInput
+from ..core.system.files import PARTIAL_SUFFIX, write_atomically
+from ..core.system.limits import CACHE_BYTES
 
 _DIGEST_BYTES = 32
 # The folder may be one that holds other files too, and those are never touched.
@@ -36,7 +36,7 @@ def _toolchain_digest() -> bytes:
     from iree.compiler import version  # Clearing the cache needs no compiler.
 
     digest = hashlib.sha256(version.VERSION.encode())
-    for package in (__file__, graph.__file__):
+    for package in (__file__, core.__file__):
         for source in sorted(Path(package).parent.rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.digest()

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from iree.compiler import ir
 
-from ..graph import BackendError
-from ..graph.files import make_folder, write_atomically
-from ..graph.limits import LOOP_ITERATIONS
-from ..graph.signature import ARTIFACT_FORMAT, STANDING_ENTRY
+from ..core.graph import BackendError
+from ..core.graph.signature import ARTIFACT_FORMAT, STANDING_ENTRY
+from ..core.system.files import make_folder, write_atomically
+from ..core.system.limits import LOOP_ITERATIONS
 from . import cache, finishing, gpu_passes
 from .ir.ops import Op, operations
 from .ir.tensors import RESHAPES

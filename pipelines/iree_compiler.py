@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from iree.compiler.tools.binaries import find_tool
 
-from ..graph import BackendError
-from ..graph.processes import workplace
-from ..graph.text import printable
+from ..core.graph import BackendError
+from ..core.system.processes import workplace
+from ..core.system.text import printable
 from . import finishing
 
 COMMON_FLAGS = (

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import iree.runtime as iree
 
-from ..graph import InvalidModel, Signature, TensorSpec, Unsupported
-from ..graph.errors import blaming
-from ..graph.files import read_file, write_atomically
-from ..graph.signature import ARTIFACT_FORMAT
+from ..core.graph import InvalidModel, Signature, TensorSpec, Unsupported
+from ..core.graph.errors import blaming
+from ..core.graph.signature import ARTIFACT_FORMAT
+from ..core.system.files import read_file, write_atomically
 from .devices import vm_instance
 
 _MODULE_IDENTIFIER = b"IREE"

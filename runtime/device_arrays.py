@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import iree.runtime as iree
 import numpy as np
 
-from ..graph import BackendError, DType, InvalidInput, TensorSpec, Unsupported
-from ..graph.arrays import fit_inputs, has_narrower_range
+from ..core.graph import BackendError, DType, InvalidInput, TensorSpec, Unsupported
+from ..core.graph.arrays import fit_inputs, has_narrower_range
 from .devices import Device, immortal
 from .probes import finish_cuda_work
 from .transfers import DEVICE_ERRORS, Copier, device_view, download, element_type, upload

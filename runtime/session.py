@@ -9,8 +9,8 @@ from typing import Any
 import iree.runtime as iree
 import numpy as np
 
-from ..graph import BackendError, InvalidInput, TensorSpec
-from ..graph.signature import STANDING_ENTRY
+from ..core.graph import BackendError, InvalidInput, TensorSpec
+from ..core.graph.signature import STANDING_ENTRY
 from .artifact import Artifact, read_artifact
 from .device_arrays import DeviceArray, on_device
 from .devices import device_for, immortal, open_device, usable_cores, vm_instance

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from lowerdeck.graph import TensorSpec
+from lowerdeck.core.graph import TensorSpec
 
 Arrays = Mapping[str, np.ndarray]
 _FLOAT_SHARE = 1e-4

@@ -13,7 +13,7 @@ from iree.compiler.dialects import func
 
 import lowerdeck
 from lowerdeck._timing import measure
-from lowerdeck.graph import DType, Signature, TensorSpec
+from lowerdeck.core.graph import DType, Signature, TensorSpec
 from lowerdeck.importers.mlir_module import main_function, new_module
 from lowerdeck.pipelines.compile import CompileOptions, describe_artifact, to_bytecode
 from lowerdeck.pipelines.iree_compiler import run_iree

@@ -10,7 +10,7 @@ ruff format --check .
 tree=$(mktemp -d)
 trap 'rm -rf "$tree"' EXIT
 mkdir "$tree/lowerdeck"
-ln -s "$root"/lowerdeck/* "$root"/{graph,importers,oracle,pipelines,runtime} "$tree/lowerdeck/"
+ln -s "$root"/lowerdeck/* "$root"/{core,importers,oracle,pipelines,runtime} "$tree/lowerdeck/"
 ln -s "$root/scripts" "$tree/scripts"
 cd "$tree"
 MYPYPATH=scripts mypy --config-file "$root/pyproject.toml" --cache-dir "$root/.mypy_cache" \

@@ -22,7 +22,7 @@ import lowerdeck
 from lowerdeck._compile import compile_with
 from lowerdeck._conformance.merging import merge
 from lowerdeck._random_inputs import random_inputs
-from lowerdeck.graph import DType, Graph, Network, Node, Signature, TensorSpec, TensorType
+from lowerdeck.core.graph import DType, Graph, Network, Node, Signature, TensorSpec, TensorType
 from lowerdeck.pipelines.compile import to_bytecode
 
 _FACTOR = 10

@@ -21,7 +21,7 @@ import sys
 from pathlib import Path
 
 from lowerdeck._images import Picture
-from lowerdeck.graph import DType, TensorSpec
+from lowerdeck.core.graph import DType, TensorSpec
 
 Picture(Path(sys.argv[1])).as_input(TensorSpec("x", (1, 4, 6, 3), DType.FP32))
 END

@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 import lowerdeck
-from lowerdeck.graph import Unsupported
+from lowerdeck.core.graph import Unsupported
 
 _TARGETS = ("cuda:sm_80", "cuda:sm_90", "vulkan:ampere", "vulkan:rdna3", "vulkan:valhall")
 _SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")

@@ -9,11 +9,11 @@ import pytest
 from support.environment import ROOT
 
 MAY_IMPORT = {
-    "graph": set(),
-    "importers": {"graph", "iree.compiler"},
-    "oracle": {"graph"},
-    "pipelines": {"graph", "iree.compiler"},
-    "runtime": {"graph", "iree.runtime"},
+    "core": set(),
+    "importers": {"core", "iree.compiler"},
+    "oracle": {"core"},
+    "pipelines": {"core", "iree.compiler"},
+    "runtime": {"core", "iree.runtime"},
 }
 
 

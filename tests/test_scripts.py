@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import DType, TensorSpec, Unsupported
+from lowerdeck.core.graph import DType, TensorSpec, Unsupported
 from support.environment import EXAMPLES
 from support.gpu_graphs import script
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from ...graph import InvalidModel, limits
+from ...core.graph import InvalidModel
+from ...core.system import limits
 
 MAX_RANK = 5
 

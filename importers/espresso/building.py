@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...graph import DType, Error, Graph, InvalidModel, Node, Shape, TensorType, Unsupported
-from ...graph.errors import blaming
+from ...core.graph import DType, Error, Graph, InvalidModel, Node, Shape, TensorType, Unsupported
+from ...core.graph.errors import blaming
 from .blob_shapes import check_shape
 from .description import Preprocessing
 from .folding import fold

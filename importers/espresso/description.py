@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ...graph import InvalidModel, Shape
+from ...core.graph import InvalidModel, Shape
 from .protobuf import Message
 
 # A model's kind is the number of its field in Core ML's `Model` message.

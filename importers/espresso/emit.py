@@ -11,8 +11,8 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
-from ...graph import Graph, Network, Node
-from ...graph.cutting import cut
+from ...core.graph import Graph, Network, Node
+from ...core.graph.cutting import cut
 from ..mlir_module import located, main_function, new_module
 from . import emit_dense as dense
 from . import emit_movement as movement

@@ -13,7 +13,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, scf, tensor
 
-from ...graph import Shape, TensorType
+from ...core.graph import Shape, TensorType
 from ..mlir_module import tensor_type
 from .emit_pointwise import activate
 from .layer import K

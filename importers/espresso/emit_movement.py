@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph import Shape
+from ...core.graph import Shape
 from .layer import H, W
 from .tosa_ops import I32, Operand, Ops, replaced, shape_of
 from .views import Layout, View

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...graph import Shape
+from ...core.graph import Shape
 from .layer import H, W
 from .tosa_ops import F32, I32, Operand, Ops, shape_of
 from .views import Layout, View

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import Shape
+from ...core.graph import Shape
 from . import emit_pointwise as pointwise
 from .layer import H, W
 from .tosa_ops import Operand, Ops, integers, replaced, shape_of

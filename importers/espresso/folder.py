@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from ...graph import Error, InvalidInput, InvalidModel, Unsupported
-from ...graph.files import inside
-from ...graph.text import decode
+from ...core.graph import Error, InvalidInput, InvalidModel, Unsupported
+from ...core.system.files import inside
+from ...core.system.text import decode
 from . import description
 from .protobuf import read_varint
 from .text import PBZE

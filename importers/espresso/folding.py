@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import Node
+from ...core.graph import Node
 from .rules import JOINS, RELABELS, RESHAPES, SLICES
 from .source import five_axes
 

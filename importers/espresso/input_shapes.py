@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from ...graph import InvalidInput, InvalidModel, LoadOptions, Shape
-from ...graph.arrays import without_unit_axes
-from ...graph.errors import blaming
+from ...core.graph import InvalidInput, InvalidModel, LoadOptions, Shape
+from ...core.graph.arrays import without_unit_axes
+from ...core.graph.errors import blaming
 from .blob_shapes import MAX_RANK, check_shape
 from .description import UNBOUNDED, Feature
 from .layer import K, N

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...graph import InvalidModel, Shape, Unsupported
-from ...graph.errors import blaming
-from ...graph.limits import ELEMENTS
+from ...core.graph import InvalidModel, Shape, Unsupported
+from ...core.graph.errors import blaming
+from ...core.system.limits import ELEMENTS
 from .blob_shapes import MAX_RANK, check_shape
 from .source import Entry, Recorded, five_axes, is_number, with_rank
 from .weights import Request, Weights

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from ...graph import Error, InvalidInput, LoadOptions, Network, Shape, Survey, Unsupported
-from ...graph.cutting import cut
-from ...graph.errors import blaming
-from ...graph.files import read_file
+from ...core.graph import Error, InvalidInput, LoadOptions, Network, Shape, Survey, Unsupported
+from ...core.graph.cutting import cut
+from ...core.graph.errors import blaming
+from ...core.system.files import read_file
 from . import folder
 from .building import Finding, Walk
 from .input_shapes import default_shapes, settle, unknown_shapes_message

@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 
-from ...graph import Node
+from ...core.graph import Node
 from .folding import activated, fold
 from .rules import JOINS, PREPROCESS
 

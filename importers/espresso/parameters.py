@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ...graph import InvalidModel, Shape, Unsupported
+from ...core.graph import InvalidModel, Shape, Unsupported
 from .layer import REPORTED, Layer
 
 F32, F16 = (np.float32,), (np.float16,)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ...graph import InvalidModel
+from ...core.graph import InvalidModel
 
 _VARINT, _BYTES = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ...graph import InvalidModel, Unsupported
+from ...core.graph import InvalidModel, Unsupported
 from .layer import GUESS, REPORTED, SEQ, Blob, H, K, Layer, N, Result, W
 from .parameters import F16, F32, RANDOM_BIAS, random_range, read_bias, read_weights
 from .rules_pointwise import broadcast

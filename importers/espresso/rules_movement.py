@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ...graph import InvalidModel, Shape, Unsupported
+from ...core.graph import InvalidModel, Shape, Unsupported
 from .blob_shapes import MAX_RANK
 from .layer import GUESS, SEQ, Blob, H, K, Layer, N, Result, W
 from .parameters import F16, F32

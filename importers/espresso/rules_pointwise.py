@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph import InvalidModel, Shape, Unsupported
+from ...core.graph import InvalidModel, Shape, Unsupported
 from .layer import GUESS, REPORTED, Blob, H, K, Layer, Result, W
 from .parameters import F32
 

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...graph import InvalidModel, Shape, Unsupported
+from ...core.graph import InvalidModel, Shape, Unsupported
 from .layer import GUESS, REPORTED, Blob, H, K, Layer, Result, W
 from .parameters import random_range, read_bias, read_weights
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ...graph import DType, Graph, Signature, TensorSpec
+from ...core.graph import DType, Graph, Signature, TensorSpec
 from .building import Finding, image_colours
 from .description import Feature
 from .layer import K

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...graph import InvalidModel, Shape, Unsupported
-from ...graph.errors import blaming
-from ...graph.files import read_file
-from ...graph.limits import NET_BYTES
+from ...core.graph import InvalidModel, Shape, Unsupported
+from ...core.graph.errors import blaming
+from ...core.system.files import read_file
+from ...core.system.limits import NET_BYTES
 from . import folder
 from .blob_shapes import MAX_RANK
 from .description import Description, Preprocessing, read_description, read_preprocessing

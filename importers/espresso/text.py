@@ -6,11 +6,11 @@ from typing import Any
 
 import lzfse
 
-from ...graph import InvalidModel
-from ...graph.errors import blaming
-from ...graph.files import read_file
-from ...graph.limits import NESTING, NET_BYTES
-from ...graph.text import parse_json
+from ...core.graph import InvalidModel
+from ...core.graph.errors import blaming
+from ...core.system.files import read_file
+from ...core.system.limits import NESTING, NET_BYTES
+from ...core.system.text import parse_json
 
 PBZE = b"pbze"
 

@@ -11,7 +11,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
-from ...graph import DType, Shape, TensorType
+from ...core.graph import DType, Shape, TensorType
 from ..mlir_module import constant, shape_constant, tensor_type
 
 # An ir.Value, or a constant that has not been written yet.

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph import Shape
-from ...graph.arrays import without_unit_axes
+from ...core.graph import Shape
+from ...core.graph.arrays import without_unit_axes
 from .layer import SEQ, H, K, N, W
 from .source import five_axes
 from .tosa_ops import Operand, Ops, shape_of

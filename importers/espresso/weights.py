@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...graph import InvalidModel, Shape
-from ...graph.limits import RANDOM_WEIGHTS
+from ...core.graph import InvalidModel, Shape
+from ...core.system.limits import RANDOM_WEIGHTS
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from ...graph import Error, InvalidModel, LoadOptions, Network, Survey, Unsupported
-from ...graph.cutting import cut
+from ...core.graph import Error, InvalidModel, LoadOptions, Network, Survey, Unsupported
+from ...core.graph.cutting import cut
 from . import files
 from .assemble import assemble
 from .census import multiply_adds, parameters, surplus_notes, unsupported_parts

@@ -4,9 +4,9 @@ import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ...graph import DType, Graph, InvalidModel, Shape, TensorType, Unsupported, Variable
-from ...graph.errors import blaming
-from ...graph.limits import NESTING, SUBGRAPH_USES
+from ...core.graph import DType, Graph, InvalidModel, Shape, TensorType, Unsupported, Variable
+from ...core.graph.errors import blaming
+from ...core.system.limits import NESTING, SUBGRAPH_USES
 from .document import Block, Document, Operator
 from .operators import SUBGRAPH_KEYS
 from .scope import Assembly, Scope, static_type, stored_value

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import InvalidModel
+from ...core.graph import InvalidModel
 from .flatbuffer import FlatBuffer
 from .generations import Stamp, by_stamp, draft_generation
 from .layouts import Generation, enum_name

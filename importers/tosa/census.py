@@ -2,7 +2,7 @@
 
 import math
 
-from ...graph import DType, Graph, InvalidModel, Node
+from ...core.graph import DType, Graph, InvalidModel, Node
 from .assemble import STRUCTURAL_OPS
 from .document import Document, Operator
 from .layouts import Generation, enums

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...graph import DType, InvalidModel, Shape
-from ...graph.files import inside
+from ...core.graph import DType, InvalidModel, Shape
+from ...core.system.files import inside
 from .layouts import Generation
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import DType, Shape
+from ...core.graph import DType, Shape
 from .layouts import Generation
 
 # None stands for a dimension, or a rank, that the file leaves open.

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import DType, InvalidModel, Shape
-from ...graph.errors import blaming
+from ...core.graph import DType, InvalidModel, Shape
+from ...core.graph.errors import blaming
 from .document import Document, Operator, Tensor, admits, describe_shape
 from .scope import check_shape
 

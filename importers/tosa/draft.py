@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph import DType, Shape
+from ...core.graph import DType, Shape
 from .operators import CONVOLUTIONS, TYPE_RULES
 from .shape_rules import demand
 from .upgrade_step import Pending

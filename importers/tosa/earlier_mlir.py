@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from .shape_rules import demand
 
 DIALECT = "tosa_unchecked"

@@ -7,7 +7,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
-from ...graph import BackendError, DType, Graph, Network, Node, TensorType, Variable
+from ...core.graph import BackendError, DType, Graph, Network, Node, TensorType, Variable
 from ..mlir_module import (
     constant,
     dense_attribute,

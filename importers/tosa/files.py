@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from ...graph import InvalidInput, InvalidModel
-from ...graph.files import read_file
-from ...graph.limits import FILE_BYTES, TEXT_BYTES
+from ...core.graph import InvalidInput, InvalidModel
+from ...core.system.files import read_file
+from ...core.system.limits import FILE_BYTES, TEXT_BYTES
 from .binary_reader import candidate_generations, lacks_only_identifier, read_binary
 from .document import Document
 from .flatc_json import decode_text

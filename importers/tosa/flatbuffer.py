@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import InvalidModel
+from ...core.graph import InvalidModel
 from . import layouts
 from .layouts import NUMBERS, UNIONS, Generation
 

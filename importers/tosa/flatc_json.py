@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ...graph import InvalidModel
-from ...graph.limits import NESTING
-from ...graph.text import decode
+from ...core.graph import InvalidModel
+from ...core.system.limits import NESTING
+from ...core.system.text import decode
 
 _GAP = re.compile(r"(?:\s++|//[^\n\r]*+|/\*.*?\*/)*+", re.DOTALL)
 _TOKEN = re.compile(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...graph import Unsupported
+from ...core.graph import Unsupported
 from .layouts import Generation, enums
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ...graph import DType, Graph, InvalidInput, InvalidModel, LoadOptions, Shape, Signature, TensorSpec
-from ...graph.arrays import without_unit_axes
+from ...core.graph import DType, Graph, InvalidInput, InvalidModel, LoadOptions, Shape, Signature, TensorSpec
+from ...core.graph.arrays import without_unit_axes
 from .document import Block, OpenShape, admits, describe_shape
 from .operators import LAYOUT_OPS
 from .sampling import sampling_hints

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import InvalidModel, Unsupported
-from ...graph.errors import blaming
+from ...core.graph import InvalidModel, Unsupported
+from ...core.graph.errors import blaming
 from . import flatc_json, layouts
 from .generations import Stamp, by_stamp, draft_generation
 from .layouts import NUMBERS, UNIONS, Generation

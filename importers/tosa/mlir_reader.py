@@ -9,9 +9,9 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ...graph import DType, InvalidModel, Unsupported
-from ...graph.errors import blaming
-from ...graph.limits import NESTING, SUBGRAPH_USES
+from ...core.graph import DType, InvalidModel, Unsupported
+from ...core.graph.errors import blaming
+from ...core.system.limits import NESTING, SUBGRAPH_USES
 from . import mlir_values
 from .document import Block, Document, Operator, Tensor
 from .doubles import F64

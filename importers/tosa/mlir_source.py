@@ -9,8 +9,8 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
-from ...graph import InvalidModel, Unsupported
-from ...graph.processes import workplace
+from ...core.graph import InvalidModel, Unsupported
+from ...core.system.processes import workplace
 from .document import Document
 from .doubles import fold_doubles
 from .earlier_mlir import respelled

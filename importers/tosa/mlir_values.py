@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType, InvalidModel, Shape, Unsupported
+from ...core.graph import DType, InvalidModel, Shape, Unsupported
 from . import constants
 from .document import OpenShape
 from .layouts import Generation

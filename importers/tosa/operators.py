@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from ...graph import DType, InvalidModel, Shape, TensorType
+from ...core.graph import DType, InvalidModel, Shape, TensorType
 from . import shape_rules as rules
 from . import window_rules as windows
 from .shape_rules import Operand, demand

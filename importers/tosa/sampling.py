@@ -7,7 +7,7 @@ for drawing inputs, not a proof: the oracle still checks every requirement.
 import math
 from collections.abc import Callable
 
-from ...graph import DType, Graph, Node
+from ...core.graph import DType, Graph, Node
 from .operators import CONVOLUTIONS, LAYOUT_OPS
 
 Range = tuple[float, float]

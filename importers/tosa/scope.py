@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import DType, Graph, InvalidModel, Node, Shape, TensorType, Unsupported, Variable
-from ...graph.errors import blaming
-from ...graph.limits import ELEMENTS, RANK
+from ...core.graph import DType, Graph, InvalidModel, Node, Shape, TensorType, Unsupported, Variable
+from ...core.graph.errors import blaming
+from ...core.system.limits import ELEMENTS, RANK
 from . import constants
 from .document import Block, Document, Tensor, admits, describe_shape
 from .operators import complete_attributes, result_types

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import DType, InvalidModel, Shape
+from ...core.graph import DType, InvalidModel, Shape
 from . import constants
 from .document import Block, Document, Operator, Tensor
 from .generations import Stamp

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph import DType, InvalidModel, Shape
+from ...core.graph import DType, InvalidModel, Shape
 
 Ints = Sequence[int]
 

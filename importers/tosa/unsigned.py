@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ...graph import DType, Unsupported
+from ...core.graph import DType, Unsupported
 from .document import Tensor
 from .operators import CONVOLUTIONS, LAYOUT_OPS
 from .upgrade_step import Pending

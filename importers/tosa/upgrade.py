@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import DType, Unsupported
+from ...core.graph import DType, Unsupported
 from . import constants, upgrade_windows
 from .document import Operator
 from .draft import from_draft

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...graph import DType, Shape, TensorType
+from ...core.graph import DType, Shape, TensorType
 from .scope import Scope, static_type
 from .shape_rules import Operand, demand
 

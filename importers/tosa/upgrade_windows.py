@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import DType, Unsupported
+from ...core.graph import DType, Unsupported
 from .layouts import Generation
 from .scope import check_shape
 from .shape_rules import Ints, demand, listed, ranked

@@ -1,6 +1,6 @@
 """Shape rules of the operators that slide over an image: convolutions, pools and RESIZE."""
 
-from ...graph import DType, Shape
+from ...core.graph import DType, Shape
 from .shape_rules import Ints, Operand, demand, listed, ranked, sizes, zero_point
 
 _AXIS_NAMES = ("depth", "height", "width")

@@ -16,10 +16,10 @@ import numpy as np
 
 from .._compare import Bound
 from .._tensor_files import parse_arrays
-from ..graph import InvalidInput, TensorSpec, Unsupported
-from ..graph.arrays import reinterpret_raw_bits
-from ..graph.errors import blaming
-from ..graph.files import inside, read_file
+from ..core.graph import InvalidInput, TensorSpec, Unsupported
+from ..core.graph.arrays import reinterpret_raw_bits
+from ..core.graph.errors import blaming
+from ..core.system.files import inside, read_file
 
 BUNDLE_FORMAT = 2
 MANIFEST, REPORT = "bundle.json", "report.json"

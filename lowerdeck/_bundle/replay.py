@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..graph import BackendError, InvalidInput, NoDevice, Unsupported
-from ..graph.files import write_atomically
-from ..graph.text import one_line
+from ..core.graph import BackendError, InvalidInput, NoDevice, Unsupported
+from ..core.system.files import write_atomically
+from ..core.system.text import one_line
 from .manifest import MANIFEST, REPORT, Bundle, iree_release, read_bundle
 
 REPORT_FORMAT = 1

@@ -15,7 +15,7 @@ import numpy as np
 
 from .._compare import Bound, Comparison, compare
 from .._timing import ROUNDS, measure
-from ..graph import Error, InvalidInput, NoDevice
+from ..core.graph import Error, InvalidInput, NoDevice
 from ..runtime.artifact import Artifact
 from ..runtime.devices import device_for
 from ..runtime.session import Session

@@ -11,9 +11,9 @@ from .._compare import is_wide
 from .._compile import compile_with
 from .._model import Model
 from .._random_inputs import inputs_of_calls
-from ..graph import InvalidInput, UndefinedResult
-from ..graph.arrays import fit_inputs
-from ..graph.files import make_folder, write_atomically
+from ..core.graph import InvalidInput, UndefinedResult
+from ..core.graph.arrays import fit_inputs
+from ..core.system.files import make_folder, write_atomically
 from ..runtime.devices import resolve_target
 from .manifest import MANIFEST, REPORT, Case, arrays_file, bounds_file, manifest_file, read_bundle
 

@@ -5,8 +5,8 @@ import sys
 
 import typer
 
-from ..graph import Error
-from ..graph.files import protecting_inputs
+from ..core.graph import Error
+from ..core.system.files import protecting_inputs
 from . import bench, bundle, cache, check, compile, conformance, devices, inspect, run
 from .output import complain
 

@@ -9,7 +9,7 @@ from .._model import read_model
 from .._profile import Profile, profile_model
 from .._random_inputs import random_inputs
 from .._timing import Latency, measure
-from ..graph import InvalidInput
+from ..core.graph import InvalidInput
 from ..runtime.session import Session
 from . import options
 from .inputs import ArrayFiles

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ..graph.limits import CACHE_BYTES
+from ..core.system.limits import CACHE_BYTES
 from ..pipelines import cache as compile_cache
 from . import options
 from .output import print_json, say

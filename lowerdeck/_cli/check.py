@@ -11,8 +11,8 @@ from .._check import CheckOptions, Report, check_with
 from .._compare import Tolerance
 from .._html_report import html_report
 from .._model import read_model
-from ..graph import Error, UndefinedResult
-from ..graph.files import write_atomically
+from ..core.graph import Error, UndefinedResult
+from ..core.system.files import write_atomically
 from . import options
 from .inputs import ArrayFiles
 from .output import complain, note, print_json, print_table, say

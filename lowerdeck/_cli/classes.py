@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._images import class_count, read_labels, top_classes
-from ..graph import InvalidInput, TensorSpec
+from ..core.graph import InvalidInput, TensorSpec
 from .output import print_table, say
 
 _CLASSES_SHOWN = 5

@@ -9,7 +9,7 @@ import typer
 from .._compile import compile_with
 from .._model import read_model
 from .._reproducer import reproducing_failures
-from ..graph.files import write_atomically
+from ..core.system.files import write_atomically
 from ..runtime.devices import remarks_on
 from . import options
 from .inputs import ArrayFiles

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..graph import InvalidInput
-from ..graph.files import write_atomically
+from ..core.graph import InvalidInput
+from ..core.system.files import write_atomically
 from ..runtime.devices import device_for, resolve_target, usable_cores
 from .options import Device, Json, NoKernels, chosen_targets
 from .output import print_json, print_table, say

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._images import Picture, is_image_file, takes_image
 from .._tensor_files import read_arrays
-from ..graph import DType, InvalidInput, Shape, TensorSpec
+from ..core.graph import DType, InvalidInput, Shape, TensorSpec
 from .output import note
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import typer
 
 from .._model import survey_model
-from ..graph import LoadOptions, Signature, Unsupported
-from ..graph.signature import ARTIFACT_FORMAT
+from ..core.graph import LoadOptions, Signature, Unsupported
+from ..core.graph.signature import ARTIFACT_FORMAT
 from ..runtime.artifact import is_artifact_file, read_artifact
 from . import options
 from .inputs import ArrayFiles

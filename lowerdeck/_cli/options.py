@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..graph import InvalidInput, LoadOptions, Shape
+from ..core.graph import InvalidInput, LoadOptions, Shape
 from ..runtime.devices import DEVICE_VARIABLE, select
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A TOSA graph or an Espresso network.")]

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..graph import Error, TensorSpec
-from ..graph.text import one_line, printable
+from ..core.graph import Error, TensorSpec
+from ..core.system.text import one_line, printable
 
 _STYLES = {"pass": "green", "mismatch": "bold red", "undefined": "yellow", "error": "bold red"}
 _UNWRAPPED_WIDTH = 10_000

@@ -11,8 +11,8 @@ from .._check import ORACLE
 from .._images import encode_png, takes_image
 from .._random_inputs import random_inputs
 from .._tensor_files import write_arrays
-from ..graph import InvalidInput, TensorSpec
-from ..graph.files import write_atomically
+from ..core.graph import InvalidInput, TensorSpec
+from ..core.system.files import write_atomically
 from ..runtime.session import Session
 from . import options
 from .classes import best_classes, labels_by_output, print_classes

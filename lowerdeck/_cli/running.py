@@ -7,7 +7,7 @@ from typing import Any
 from .._check import ORACLE
 from .._compile import compile_with
 from .._model import Model, read_model
-from ..graph import InvalidInput, LoadOptions, Signature
+from ..core.graph import InvalidInput, LoadOptions, Signature
 from ..runtime.artifact import is_artifact_file, read_artifact
 from ..runtime.devices import device_for, kind_of, resolve_target
 from ..runtime.session import Session

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._compile import compile
 from .._model import Model, load
-from ..graph import Error, InvalidModel, UndefinedResult
+from ..core.graph import Error, InvalidModel, UndefinedResult
 from ..runtime.session import Session
 from .cases import Case
 from .causes import refusal_verdict

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from .._tensor_files import read_arrays
-from ..graph import InvalidInput, TensorSpec
-from ..graph.arrays import fit_array
-from ..graph.files import inside
+from ..core.graph import InvalidInput, TensorSpec
+from ..core.graph.arrays import fit_array
+from ..core.system.files import inside
 from ..importers.tosa.operators import TYPE_RULES
 
 _OTHER_OPS = ("COND_IF", "WHILE_LOOP", "CONST", "FULLY_CONNECTED")

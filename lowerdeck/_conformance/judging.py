@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..graph import BackendError, DType, InvalidInput, TensorSpec, Unsupported
-from ..graph.files import write_atomically
+from ..core.graph import BackendError, DType, InvalidInput, TensorSpec, Unsupported
+from ..core.system.files import write_atomically
 from .cases import Case
 
 _OLD_TOLERANCE = 1e-3

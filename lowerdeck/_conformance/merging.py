@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..graph import DType, Graph, Network, Signature, TensorSpec
+from ..core.graph import DType, Graph, Network, Signature, TensorSpec
 
 # How many leading operands are data. The rest are zero points, scales, tables and the like.
 _DATA_OPERANDS = {

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ..graph import InvalidInput
+from ..core.graph import InvalidInput
 from .batch import Outcome, Settings
 from .cases import Case
 

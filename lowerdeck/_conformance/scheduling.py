@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 
-from ..graph import InvalidInput, Unsupported
+from ..core.graph import InvalidInput, Unsupported
 from .batch import Outcome, Settings, run_batch
 from .cases import Case
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import partial
 
 from .._compare import distances
-from ..graph import BackendError, Error, Unsupported
-from ..graph.processes import TimedOut
+from ..core.graph import BackendError, Error, Unsupported
+from ..core.system.processes import TimedOut
 from .fault import Fault
 from .parts import Cutter, Part, Values
 from .search import around, narrowest

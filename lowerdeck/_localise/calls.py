@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from .._bounds import Reference
 from .._model import Model
-from ..graph import Node, Variable
-from ..graph.cutting import touches_state
+from ..core.graph import Node, Variable
+from ..core.graph.cutting import touches_state
 from .fault import Fault
 from .parts import Part
 from .trials import Bench, Trial

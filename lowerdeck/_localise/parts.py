@@ -7,9 +7,9 @@ import numpy as np
 
 from .._compare import float_tolerance, is_saturated
 from .._model import Model
-from ..graph import DType, Graph, Network, Node, Signature, TensorSpec, UndefinedResult
-from ..graph.arrays import fit_inputs
-from ..graph.cutting import cut, nested_graphs, touches_state
+from ..core.graph import DType, Graph, Network, Node, Signature, TensorSpec, UndefinedResult
+from ..core.graph.arrays import fit_inputs
+from ..core.graph.cutting import cut, nested_graphs, touches_state
 
 Values = Mapping[str, np.ndarray]
 

@@ -9,8 +9,8 @@ from typing import Any
 from .._bounds import Reference
 from .._compare import Comparison, Exhibit, Tolerance, beyond, relative_error, usual_error
 from .._compile import compile_with, lowered_text
-from ..graph import BackendError, Error, UndefinedResult, Unsupported
-from ..graph.cutting import touches_state
+from ..core.graph import BackendError, Error, UndefinedResult, Unsupported
+from ..core.graph.cutting import touches_state
 from ..runtime.session import Session
 from .parts import Cutter, Part, Values
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import Graph, Node
-from ...graph.errors import blaming
+from ...core.graph import Graph, Node
+from ...core.graph.errors import blaming
 from ..jitter import Jitter
 from . import dense, movement, pointwise, windows
 from .roundoff import effect, jittered

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from ..jitter import Jitter
 from . import pointwise
 from .movement import as_indices

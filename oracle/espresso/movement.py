@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph import Shape, UndefinedResult
+from ...core.graph import Shape, UndefinedResult
 
 
 def unchanged(x: np.ndarray) -> np.ndarray:

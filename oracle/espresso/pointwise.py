@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import Shape
+from ...core.graph import Shape
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...graph import Shape
+from ...core.graph import Shape
 from . import pointwise
 from .movement import pad
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...graph import Graph, Node, UndefinedResult
-from ...graph.errors import blaming
-from ...graph.limits import LOOP_ITERATIONS
+from ...core.graph import Graph, Node, UndefinedResult
+from ...core.graph.errors import blaming
+from ...core.system.limits import LOOP_ITERATIONS
 from ..jitter import Jitter
 from . import elementwise, movement, quantised, reductions, windows
 from .numbers import Types, narrowed, widened

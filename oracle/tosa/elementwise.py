@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from .numbers import (
     Array,
     Operators,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph import DType, TensorType, UndefinedResult
+from ...core.graph import DType, TensorType, UndefinedResult
 
 Array = np.ndarray
 Operators = dict[str, Callable[..., Any]]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from .numbers import Array, Operators, Types, require, require_fit, require_within
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph import DType, Graph, Node
+from ...core.graph import DType, Graph, Node
 from ..jitter import Effect, Jitter, mixed_taps
 from . import movement
 from .numbers import Array, Types

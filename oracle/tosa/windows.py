@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from .numbers import Array, Operators, Types, larger, less_zero_point, require_fit
 from .quantised import scaled
 

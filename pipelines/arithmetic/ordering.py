@@ -6,7 +6,7 @@ value instead of infinity, and treats NaN as each back end pleases.
 
 from dataclasses import dataclass
 
-from ...graph import DType
+from ...core.graph import DType
 from ..ir.numbers import Num, literal
 from .registers import register_dtype
 

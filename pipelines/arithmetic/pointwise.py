@@ -6,7 +6,7 @@ Inputs that break a REQUIRE give some value, and never a trap or a wild read.
 import operator
 from collections.abc import Callable
 
-from ...graph import DType
+from ...core.graph import DType
 from ..ir.numbers import Num
 from ..ir.ops import Op
 from . import quantised, transcendental

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ...graph import DType
+from ...core.graph import DType
 from ..ir.numbers import Num
 from ..ir.ops import Op
 

@@ -1,6 +1,6 @@
 """Elements are computed in a few wide types: i1, i32, i64 and f32. These are the ways in and out."""
 
-from ...graph import DType
+from ...core.graph import DType
 from ..ir.numbers import Num, literal
 from . import small_floats
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...graph import DType
+from ...core.graph import DType
 from ..ir.numbers import Num
 
 _INFINITY = 0x7F800000

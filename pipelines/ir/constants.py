@@ -5,7 +5,7 @@ import re
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType
+from ...core.graph import DType
 
 _CONSTANT_ATTRIBUTE = {"tosa.const": "values", "tosa.const_shape": "values", "arith.constant": "value"}
 _WITHOUT_BUFFER = (DType.INT4, DType.INT48, DType.BF16, DType.FP8E4M3, DType.FP8E5M2)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from .numbers import Num, Operand, bits_of
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType, TensorType, Unsupported
+from ...core.graph import DType, TensorType, Unsupported
 from .constants import constant_value
 
 

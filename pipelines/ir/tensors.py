@@ -7,7 +7,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
-from ...graph import DType, Shape, TensorType
+from ...core.graph import DType, Shape, TensorType
 from ..arithmetic.registers import narrow, widen
 from .constants import constant_value, tensor_constant, uniform_value
 from .numbers import Index, Num, emit, i64_attribute, index

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...graph import Shape
+from ...core.graph import Shape
 from ..ir.numbers import Index
 from ..ir.ops import Op
 from .control import dot, strides_of, unravel

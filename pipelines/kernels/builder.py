@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType, TensorType
+from ...core.graph import DType, TensorType
 from ..arithmetic.registers import narrow, widen
 from ..ir.constants import constant_value, tensor_constant
 from ..ir.numbers import Index, Num, bits_of, emit, i64_attribute, index

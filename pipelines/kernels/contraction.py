@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType, TensorType
+from ...core.graph import DType, TensorType
 from ..ir import tensors
 from ..ir.constants import constant_value
 from ..ir.ops import Op, producer, type_of

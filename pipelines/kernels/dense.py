@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType, TensorType
+from ...core.graph import DType, TensorType
 from ..ir import tensors
 from ..ir.constants import tensor_constant
 from ..ir.numbers import Index, Num, index, literal

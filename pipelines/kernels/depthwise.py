@@ -6,7 +6,7 @@ time. Where the dot product takes pairs, each staged lane holds a column and the
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from ..ir.numbers import Index, Num, index, literal
 from . import vectors
 from .blocks import Blocks

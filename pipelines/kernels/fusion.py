@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from iree.compiler import ir
 
-from ...graph import DType
+from ...core.graph import DType
 from ..arithmetic.pointwise import RULES
 from ..ir.constants import is_constant
 from ..ir.ops import Op, type_of, users

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from ..arithmetic import quantised
 from ..arithmetic.ordering import Extreme
 from ..arithmetic.registers import register_kind

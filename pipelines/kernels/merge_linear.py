@@ -3,7 +3,7 @@
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType
+from ...core.graph import DType
 from ..ir.constants import tensor_constant
 from ..ir.ops import Op, create, producer, rewrite, users
 from ..passes.fold_constants import remove_dead_ops

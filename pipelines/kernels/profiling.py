@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from iree.compiler import ir
 
-from ...graph import Signature, TensorSpec
+from ...core.graph import Signature, TensorSpec
 from ..ir.ops import Op, create, operations, type_of
 from ..reflection import read_reflection, write_reflection
 from .builder import Timing

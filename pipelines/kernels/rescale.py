@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from ..arithmetic import quantised
 from ..ir.numbers import Num
 from ..ir.ops import Op

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from iree.compiler import ir
 
-from ...graph import DType
+from ...core.graph import DType
 from ..arithmetic.ordering import Extreme
 from ..arithmetic.registers import register_kind
 from ..ir.numbers import Index, Num, index, literal

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType
+from ...core.graph import DType
 from ..arithmetic.pointwise import RULES
 from ..arithmetic.registers import widen, wrap
 from ..ir.constants import constant_value, uniform_value

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from ..ir.numbers import Index, Num, literal
 from . import vectors
 from .blocks import Blocks

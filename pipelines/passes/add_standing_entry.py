@@ -7,7 +7,7 @@ import json
 
 from iree.compiler import ir
 
-from ...graph.signature import STANDING_ENTRY
+from ...core.graph.signature import STANDING_ENTRY
 from ..ir.ops import operations
 from ..ir.tensors import dispatch_result
 from ..reflection import read_reflection

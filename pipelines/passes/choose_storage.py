@@ -5,7 +5,7 @@ Arithmetic already happens in wider types, so only types, constants and conversi
 
 from iree.compiler import ir
 
-from ...graph import DType, Unsupported
+from ...core.graph import DType, Unsupported
 from ..ir.constants import array_to_dense, dense_to_array
 from ..ir.ops import Op, create, operations
 from .fold_constants import remove_dead_ops

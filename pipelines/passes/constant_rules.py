@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ...graph import DType
+from ...core.graph import DType
 from ..arithmetic import quantised
 from ..arithmetic.ordering import Extreme
 from ..arithmetic.pointwise import RULES

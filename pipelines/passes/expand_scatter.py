@@ -6,7 +6,7 @@ A table tells, for each row of the result, which update lands there, if any.
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType, TensorType
+from ...core.graph import DType, TensorType
 from ..ir import tensors
 from ..ir.constants import constant_value, tensor_constant
 from ..ir.numbers import Num, literal

@@ -2,8 +2,8 @@
 
 from iree.compiler import ir
 
-from ...graph import DType, Unsupported
-from ...graph.gpus import LAVAPIPE_LOOP_LIMIT
+from ...core.graph import DType, Unsupported
+from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT
 from ..arithmetic import small_floats
 from ..ir.numbers import Num
 from ..ir.ops import Op, operations, rewrite, type_of

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType, Shape, TensorType
+from ...core.graph import DType, Shape, TensorType
 from ..arithmetic.registers import register_dtype, widen
 from ..ir import tensors
 from ..ir.constants import constant_value, tensor_constant, uniform_value

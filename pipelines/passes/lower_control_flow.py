@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import TensorType
-from ...graph.limits import LOOP_ITERATIONS
+from ...core.graph import TensorType
+from ...core.system.limits import LOOP_ITERATIONS
 from ..ir import tensors
 from ..ir.constants import array_to_dense, dense_to_array
 from ..ir.numbers import Num, literal

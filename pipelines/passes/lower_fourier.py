@@ -3,7 +3,7 @@
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType
+from ...core.graph import DType
 from ..arithmetic.registers import widen
 from ..ir import tensors
 from ..ir.constants import tensor_constant

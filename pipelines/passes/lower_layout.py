@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from iree.compiler import ir
 
-from ...graph import DType, TensorType
+from ...core.graph import DType, TensorType
 from ..arithmetic.registers import register_kind
 from ..ir import tensors
 from ..ir.constants import tensor_constant

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from iree.compiler import ir
 
-from ...graph import DType, TensorType
+from ...core.graph import DType, TensorType
 from ..arithmetic import quantised
 from ..arithmetic.ordering import Extreme
 from ..arithmetic.registers import register_dtype, widen

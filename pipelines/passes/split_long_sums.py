@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import tensor
 
-from ...graph import DType, TensorType
+from ...core.graph import DType, TensorType
 from ..arithmetic.registers import widen
 from ..ir import tensors
 from ..ir.numbers import Num, index

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from iree.compiler import ir
 
-from ...graph import TensorType, Unsupported
-from ...graph.gpus import Gpu
+from ...core.graph import TensorType, Unsupported
+from ...core.targets.gpus import Gpu
 from ..ir.numbers import Index, Num, emit, index
 from ..ir.ops import create, mlir_type, type_of
 from ..kernels.control import ceil_div

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from ...graph import DType, Shape
+from ...core.graph import DType, Shape
 from ..ir.numbers import Index, Num, index, literal, number_type
 from ..ir.ops import Op, create, producer, type_of
 from ..ir.tensors import RESHAPES

@@ -5,7 +5,7 @@ import math
 
 from iree.compiler import ir
 
-from ...graph.errors import blaming
+from ...core.graph.errors import blaming
 from ..ir.numbers import index
 from ..ir.ops import Op, blocks, rewrite, type_of, users
 from ..kernels.control import ceil_div, unravel, when

@@ -2,7 +2,7 @@
 
 from iree.compiler import ir
 
-from ...graph.gpus import LAVAPIPE_LOOP_LIMIT
+from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT
 from ..arithmetic.transcendental import sigmoid
 from ..ir.numbers import Index, Num, index, literal
 from ..ir.ops import Op, operations, rewrite, type_of

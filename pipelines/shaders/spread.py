@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from ...graph import Shape
-from ...graph.gpus import LAVAPIPE_LOOP_LIMIT, Gpu
+from ...core.graph import Shape
+from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT, Gpu
 from .planning import Dispatch
 
 # About what a large GPU runs at once. With fewer elements, threads share sums; with more, they take tiles.

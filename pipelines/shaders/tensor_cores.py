@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
-from ...graph import DType
+from ...core.graph import DType
 from ..ir.ops import Op, type_of
 from .nests import Nest
 

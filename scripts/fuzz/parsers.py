@@ -15,7 +15,7 @@ import numpy as np
 import lowerdeck
 from lowerdeck._model import survey_model
 from lowerdeck._tensor_files import read_arrays
-from lowerdeck.graph import LoadOptions
+from lowerdeck.core.graph import LoadOptions
 
 MOST_BYTES = 48 << 10
 # The first bytes of a fuzzer's input choose the seed, whose other files stay as they are.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lowerdeck._compare import compare, is_saturated
-from lowerdeck.graph import DType
+from lowerdeck.core.graph import DType
 
 NAN, INF = np.nan, np.inf
 

@@ -12,7 +12,7 @@ from iree.compiler import ir
 import lowerdeck
 from lowerdeck._charts import heat_map, histogram
 from lowerdeck._compare import Bound, Exhibit, compare
-from lowerdeck.graph import DType
+from lowerdeck.core.graph import DType
 from support.faults import run_reproducer
 from support.tools import command
 from support.tosa_graphs import GraphBuilder

@@ -12,7 +12,7 @@ import pytest
 from lowerdeck._conformance import batch, judging, scheduling
 from lowerdeck._conformance.cases import Selection, find_cases
 from lowerdeck._conformance.causes import CAUSES
-from lowerdeck.graph import BackendError
+from lowerdeck.core.graph import BackendError
 from support.environment import optional_module, sample
 from support.tosa_graphs import GraphBuilder
 

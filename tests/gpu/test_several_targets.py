@@ -5,7 +5,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck._random_inputs import random_inputs
-from lowerdeck.graph import InvalidInput, NoDevice
+from lowerdeck.core.graph import InvalidInput, NoDevice
 from lowerdeck.runtime.devices import devices_of, resolve_target
 from support.devices import need_vulkan
 from support.environment import EXAMPLES

@@ -5,7 +5,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck._compile import lowered_text
-from lowerdeck.graph import NoDevice, Unsupported
+from lowerdeck.core.graph import NoDevice, Unsupported
 from lowerdeck.runtime.devices import resolve_target
 from support import gpu_graphs
 from support.devices import need_vulkan

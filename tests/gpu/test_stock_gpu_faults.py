@@ -9,7 +9,7 @@ from iree.compiler import CompilerToolError, compile_str
 
 import lowerdeck
 from lowerdeck._compile import compile_with
-from lowerdeck.graph import BackendError
+from lowerdeck.core.graph import BackendError
 from lowerdeck.pipelines.compile import CompileOptions, compile_module, to_bytecode
 from lowerdeck.pipelines.shaders.halves import Carrier
 from lowerdeck.pipelines.targets import Target

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import InvalidInput, Unsupported
-from lowerdeck.graph.gpus import PTX_VERSIONS, ptx_level
+from lowerdeck.core.graph import InvalidInput, Unsupported
+from lowerdeck.core.targets.gpus import PTX_VERSIONS, ptx_level
 from support import gpu_graphs
 from support.devices import need_tool
 from support.environment import EXAMPLES

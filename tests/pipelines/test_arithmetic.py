@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import DType
+from lowerdeck.core.graph import DType
 from support.tosa_graphs import GraphBuilder
 
 SMALL_FLOATS = [DType.BF16, DType.FP8E4M3, DType.FP8E5M2]

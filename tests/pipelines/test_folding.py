@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import DType
+from lowerdeck.core.graph import DType
 from lowerdeck.importers.tosa.operators import TYPE_RULES
 from lowerdeck.pipelines.ir.ops import operations
 from lowerdeck.pipelines.passes.constant_rules import CONSTANT_RULES

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import InvalidInput, Unsupported
+from lowerdeck.core.graph import InvalidInput, Unsupported
 from support.devices import need_vulkan
 from support.tosa_graphs import GraphBuilder
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from lowerdeck.graph import NoDevice
-from lowerdeck.graph.gpus import Gpu
+from lowerdeck.core.graph import NoDevice
+from lowerdeck.core.targets.gpus import Gpu
 from lowerdeck.runtime import chips, devices, probes
 from lowerdeck.runtime.devices import device_for, devices_of, resolve_target
 from support.devices import need_tool, need_vulkan

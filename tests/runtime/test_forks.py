@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lowerdeck.graph import NoDevice
+from lowerdeck.core.graph import NoDevice
 from lowerdeck.runtime import devices
 from support.devices import need_vulkan
 from support.environment import ROOT

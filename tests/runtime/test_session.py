@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import InvalidInput, NoDevice
+from lowerdeck.core.graph import InvalidInput, NoDevice
 from lowerdeck.runtime import devices
 from support.tosa_graphs import GraphBuilder
 

@@ -11,7 +11,7 @@ import pytest
 import lowerdeck
 from lowerdeck._bundle.manifest import BUNDLE_FORMAT
 from lowerdeck._random_inputs import random_inputs
-from lowerdeck.graph.signature import ARTIFACT_FORMAT
+from lowerdeck.core.graph.signature import ARTIFACT_FORMAT
 from support.devices import need_vulkan
 from support.environment import EXAMPLES
 from support.tools import assert_same

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from iree.compiler import ir
 
-from lowerdeck.graph import DType
+from lowerdeck.core.graph import DType
 from lowerdeck.pipelines import compile as pipeline
 from lowerdeck.pipelines.ir import tensors
 from lowerdeck.pipelines.ir.constants import tensor_constant

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lowerdeck.graph import DType
+from lowerdeck.core.graph import DType
 from support.tosa_graphs import GraphBuilder
 
 # Input, weight, result and accumulator.

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import lowerdeck
-from lowerdeck.graph import DType, TensorType
+from lowerdeck.core.graph import DType, TensorType
 from lowerdeck.importers.tosa.operators import complete_attributes, result_types
 from lowerdeck.importers.tosa.shape_rules import Operand
 

@@ -26,7 +26,7 @@ def test_compiled_layers_agree_with_onnx_runtime(family, target, kernels, tmp_pa
     model, inputs, expected = build(family, tmp_path)
     try:
         session = lowerdeck.Session(lowerdeck.compile(model, target, kernels=kernels))
-    except lowerdeck.graph.NoDevice:
+    except lowerdeck.core.graph.NoDevice:
         missing(f"a {target} device")
     results = session.run(inputs)
     assert_close(results, expected)

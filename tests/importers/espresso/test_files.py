@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import InvalidModel, LoadOptions, Unsupported
+from lowerdeck.core.graph import InvalidModel, LoadOptions, Unsupported
 from lowerdeck.importers import espresso
 from support.environment import EXAMPLES
 from support.espresso_nets import Net, array_feature, describe, image_feature, store_preprocessing, u64

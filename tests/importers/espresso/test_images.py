@@ -10,7 +10,7 @@ from PIL import Image
 
 from lowerdeck._cli.inputs import ArrayFiles
 from lowerdeck._images import Picture, encode_png, read_labels, top_classes
-from lowerdeck.graph import DType, InvalidInput, TensorSpec, Unsupported
+from lowerdeck.core.graph import DType, InvalidInput, TensorSpec, Unsupported
 from support.espresso_nets import Net, array_feature, describe, image_feature
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)

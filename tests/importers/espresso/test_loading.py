@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import InvalidInput, InvalidModel, LoadOptions, Unsupported
+from lowerdeck.core.graph import InvalidInput, InvalidModel, LoadOptions, Unsupported
 from lowerdeck.importers import espresso
 from support import espresso_cases
 from support.environment import EXAMPLES

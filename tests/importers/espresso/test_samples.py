@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import LoadOptions
+from lowerdeck.core.graph import LoadOptions
 from lowerdeck.importers import espresso
 from support.environment import EXAMPLES, ROOT, missing, optional_module, sample, sample_names
 from support.tools import assert_near
@@ -45,7 +45,7 @@ def test_known_answers(name, target):
     }
     try:
         report = lowerdeck.check(model, target, inputs=inputs, expected=expected)
-    except lowerdeck.graph.NoDevice:
+    except lowerdeck.core.graph.NoDevice:
         missing(f"a {target} device")
     assert report.ok, report
 

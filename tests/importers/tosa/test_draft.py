@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import DType, InvalidModel
+from lowerdeck.core.graph import DType, InvalidModel
 from support.devices import need_vulkan
 from support.tosa_graphs import GraphBuilder
 

@@ -7,7 +7,7 @@ from numpy import int8 as i8
 from numpy import int32 as i32
 
 import lowerdeck
-from lowerdeck.graph import InvalidModel, Unsupported
+from lowerdeck.core.graph import InvalidModel, Unsupported
 from support.environment import sample
 from support.mlir_text import assert_cases, load_mlir, module_of, results_of
 

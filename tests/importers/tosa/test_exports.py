@@ -5,7 +5,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck._compile import compile_with
-from lowerdeck.graph import InvalidModel
+from lowerdeck.core.graph import InvalidModel
 from lowerdeck.pipelines.ir.constants import is_constant
 from lowerdeck.pipelines.ir.ops import operations
 from lowerdeck.pipelines.passes.fold_constants import fold_constants

@@ -7,7 +7,7 @@ from numpy import int32 as i32
 from numpy import uint8 as u8
 
 import lowerdeck
-from lowerdeck.graph import Unsupported
+from lowerdeck.core.graph import Unsupported
 from support.mlir_text import assert_cases, load_mlir, module_of, results_of
 
 WINDOW = "pad = array<i64: 0, 0, 0, 0>, stride = array<i64: 1, 1>"

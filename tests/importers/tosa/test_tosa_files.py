@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import InvalidInput, InvalidModel
+from lowerdeck.core.graph import InvalidInput, InvalidModel
 from support.environment import EXAMPLES, optional_module, sample
 
 FLATC = """{ // flatc's other spellings

@@ -5,7 +5,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck._random_inputs import random_inputs
-from lowerdeck.graph import InvalidModel, LoadOptions, Unsupported
+from lowerdeck.core.graph import InvalidModel, LoadOptions, Unsupported
 from lowerdeck.importers import tosa
 from lowerdeck.importers.tosa import layouts
 from lowerdeck.importers.tosa.assemble import STRUCTURAL_OPS

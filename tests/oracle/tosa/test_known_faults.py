@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import UndefinedResult
+from lowerdeck.core.graph import UndefinedResult
 from support.tosa_graphs import GraphBuilder
 
 INF, NAN = np.inf, np.nan

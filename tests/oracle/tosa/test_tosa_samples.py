@@ -5,7 +5,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck._conformance.batch import Prepared, execute
-from lowerdeck.graph.arrays import reinterpret_raw_bits
+from lowerdeck.core.graph.arrays import reinterpret_raw_bits
 from support.environment import sample, sample_names
 from support.tools import assert_near
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import BackendError
+from ..graph.errors import BackendError
 from .limits import COMPILE_SECONDS
 
 _SHELL = "/bin/sh"

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from .errors import Unsupported
+from ..graph.errors import Unsupported
 
 # Optional in Vulkan. The 8 and 16-bit ones stand for arithmetic and storage together.
 VULKAN_FEATURES = ("int8", "int16", "int64", "float16")

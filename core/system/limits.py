@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from .errors import InvalidInput, Unsupported
+from ..graph.errors import InvalidInput, Unsupported
 
 _FACTORS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 

@@ -1,4 +1,4 @@
-"""The vocabulary that every other folder shares. It imports numpy and nothing of the compiler."""
+"""The vocabulary: types, nodes, signatures and errors."""
 
 from .dtypes import DType
 from .errors import (

@@ -12,7 +12,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck._tensor_files import write_arrays
-from lowerdeck.graph.files import write_atomically
+from lowerdeck.core.system.files import write_atomically
 from support.environment import EXAMPLES
 from support.tools import command
 

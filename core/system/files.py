@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .errors import InvalidInput, InvalidModel
+from ..graph.errors import InvalidInput, InvalidModel
 from .limits import FILE_BYTES, Limit
 
 PARTIAL_SUFFIX = ".partial"

@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 import lowerdeck
-from lowerdeck.graph import limits
+from lowerdeck.core.system import limits
 from support.environment import EXAMPLES, ROOT
 from support.tools import command
 from support.tosa_graphs import GraphBuilder

@@ -1,0 +1,1 @@
+"""Files, processes, limits and terminal text."""
