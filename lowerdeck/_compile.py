@@ -42,7 +42,7 @@ def _compile_several(model: Model, targets: Sequence[str], settings: dict[str, A
     by_kind = {kind_of(target): _options(target, settings | {"is_part": True}) for target in targets}
     if len(by_kind) < len(targets):
         raise InvalidInput(f"an artifact holds one target of each kind, and these are {', '.join(targets)}")
-    from .pipelines.combine import combine
+    from .pipelines.iree.combine import combine
 
     parts = {
         kind: _compiled(model, replace(options, dump_ir=options.dump_ir and options.dump_ir / kind))
@@ -64,7 +64,7 @@ def lowered_text(model: Model, target: str, **settings: Any) -> str:
 
 def compile_flags(target: str, **settings: Any) -> list[str]:
     options = _options(target, settings)
-    from .pipelines.iree_compiler import COMMON_FLAGS
+    from .pipelines.iree.run import COMMON_FLAGS
 
     return [*COMMON_FLAGS, *options.flags]
 

@@ -12,12 +12,16 @@ from ..core.graph import BackendError
 from ..core.graph.signature import ARTIFACT_FORMAT, STANDING_ENTRY
 from ..core.system.files import make_folder, write_atomically
 from ..core.system.limits import LOOP_ITERATIONS
-from . import cache, finishing, gpu_passes
+from . import cache
+from .analysis.windows import multiply_adds
+from .cpu.generate import generate_kernels
+from .cpu.isa import ISAS, Isa
+from .gpu import passes as gpu_passes
 from .ir.ops import Op, operations
 from .ir.tensors import RESHAPES
-from .iree_compiler import run_iree
-from .kernels.generate import generate_kernels
-from .kernels.isa import ISAS, Isa
+from .iree import patching as finishing
+from .iree.reflection import write_reflection
+from .iree.run import run_iree
 from .passes.add_standing_entry import add_standing_entry
 from .passes.choose_storage import choose_storage
 from .passes.expand_scatter import expand_scatter
@@ -30,9 +34,7 @@ from .passes.lower_layout import lower_layout
 from .passes.lower_pointwise import lower_pointwise
 from .passes.lower_reductions import lower_reductions
 from .passes.split_long_sums import split_long_sums
-from .reflection import write_reflection
 from .targets import Target
-from .windows import multiply_adds
 
 Pass = Callable[[ir.Module], None]
 _PART_FLAGS = ("--compile-to=hal", "--emit-mlir-bytecode")

@@ -16,9 +16,9 @@ from lowerdeck._timing import measure
 from lowerdeck.core.graph import DType, Signature, TensorSpec
 from lowerdeck.importers.mlir_module import main_function, new_module
 from lowerdeck.pipelines.compile import CompileOptions, describe_artifact, to_bytecode
-from lowerdeck.pipelines.iree_compiler import run_iree
-from lowerdeck.pipelines.kernels.builder import Kernel, Library
-from lowerdeck.pipelines.kernels.control import fold
+from lowerdeck.pipelines.cpu.frame import Kernel, Library
+from lowerdeck.pipelines.ir.control import fold
+from lowerdeck.pipelines.iree.run import run_iree
 from lowerdeck.pipelines.targets import parse_target
 from lowerdeck.runtime.devices import resolve_target
 

@@ -10,7 +10,7 @@ from iree.compiler import ir
 from ...core.graph.signature import STANDING_ENTRY
 from ..ir.ops import operations
 from ..ir.tensors import dispatch_result
-from ..reflection import read_reflection
+from ..iree.reflection import read_reflection
 
 # Beyond this the saving is lost in the work, and a second entry would only slow the compiler.
 _MOST_MULTIPLY_ADDS = 20_000_000

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ...core.graph import DType
+from ..analysis.windows import Axis, resize_sampling, tap_counts, window_axes
 from ..arithmetic import quantised
 from ..arithmetic.ordering import Extreme
 from ..arithmetic.pointwise import RULES
@@ -16,7 +17,6 @@ from ..arithmetic.registers import narrow, widen
 from ..ir.known import Known, TargetDependent, array_of
 from ..ir.numbers import Num
 from ..ir.ops import Op, type_of
-from ..windows import Axis, resize_sampling, tap_counts, window_axes
 
 Box = tuple[slice, ...]
 

@@ -6,10 +6,10 @@ from collections.abc import Collection
 import numpy as np
 from iree.compiler import ir
 
+from ..analysis.windows import multiply_adds
 from ..ir.constants import constant_value, is_constant, tensor_constant
 from ..ir.known import TargetDependent
 from ..ir.ops import Op, operations, rewrite, type_of, users
-from ..windows import multiply_adds
 from .constant_rules import CONSTANT_RULES
 
 _HAS_EFFECTS = ("tosa.variable", "tosa.variable_write", "tosa.yield", "tosa.cond_if", "tosa.while_loop")

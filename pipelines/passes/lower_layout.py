@@ -5,12 +5,12 @@ from collections.abc import Callable
 from iree.compiler import ir
 
 from ...core.graph import DType, TensorType
+from ..analysis.windows import resize_sampling
 from ..arithmetic.registers import register_kind
 from ..ir import tensors
 from ..ir.constants import tensor_constant
 from ..ir.numbers import Num, index
 from ..ir.ops import Op, create, rewrite, type_of
-from ..windows import resize_sampling
 
 _RESHAPES = (*tensors.RESHAPES, "tosa.reshape")
 _SLICES = ("tensor.extract_slice", "tosa.slice")

@@ -11,10 +11,10 @@ from iree.compiler.dialects import tensor
 from ...core.graph import DType, TensorType
 from ..arithmetic.registers import widen
 from ..ir import tensors
+from ..ir.control import LONGEST_SUM, ceil_div
+from ..ir.nests import Nest, evaluate
 from ..ir.numbers import Num, index
 from ..ir.ops import Op, rewrite, type_of
-from ..kernels.control import LONGEST_SUM, ceil_div
-from ..shaders.nests import Nest, evaluate
 
 
 def split_long_sums(module: ir.Module) -> None:

@@ -11,7 +11,7 @@ import lowerdeck
 from lowerdeck._compile import compile_with
 from lowerdeck.core.graph import BackendError
 from lowerdeck.pipelines.compile import CompileOptions, compile_module, to_bytecode
-from lowerdeck.pipelines.shaders.halves import Carrier
+from lowerdeck.pipelines.gpu.generic.halves import Carrier
 from lowerdeck.pipelines.targets import Target
 from lowerdeck.runtime.devices import resolve_target
 from support.devices import need_tool, need_vulkan
@@ -143,7 +143,7 @@ def test_cooperative_matrices_come_with_the_memory_model_that_they_require():
 
 
 def test_emulated_int64_passes_through_a_loop(monkeypatch):
-    monkeypatch.setattr("lowerdeck.pipelines.shaders.elements.Carrier", lambda _: Carrier(False))
+    monkeypatch.setattr("lowerdeck.pipelines.gpu.generic.elements.Carrier", lambda _: Carrier(False))
     model = graph_of(lambda g: product(g, np.int16, 2, 9, 2, "i48")).model()
     with known_fault(BackendError, r"materialization from \('i64'\) to \('vector<2xi32>'\)"):
         compile_with(model, "vulkan:valhall", use_cache=False)

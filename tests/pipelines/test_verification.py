@@ -2,7 +2,7 @@ import pytest
 
 from lowerdeck._compile import compile_with
 from lowerdeck.pipelines import compile as pipeline
-from lowerdeck.pipelines.iree_compiler import run_iree
+from lowerdeck.pipelines.iree.run import run_iree
 from support.tosa_graphs import GraphBuilder
 
 

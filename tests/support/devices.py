@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from lowerdeck.pipelines.kernels.isa import ISAS
+from lowerdeck.pipelines.cpu.isa import ISAS
 from lowerdeck.runtime.devices import devices_of, resolve_target
 from support.environment import missing
 

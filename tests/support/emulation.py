@@ -4,7 +4,8 @@ The kernel keeps its lanes, tiles and packing. Only the dot-product instruction 
 arithmetic written from its definition.
 """
 
-from lowerdeck.pipelines.kernels import isa, vectors
+from lowerdeck.pipelines.cpu import isa
+from lowerdeck.pipelines.ir import vectors
 
 
 def _dot_product(name, operands, kind, lanes):

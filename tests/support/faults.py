@@ -10,11 +10,11 @@ from iree.compiler import ir
 
 from lowerdeck.core.graph import DType
 from lowerdeck.pipelines import compile as pipeline
+from lowerdeck.pipelines.cpu.epilogue.evaluation import Site
 from lowerdeck.pipelines.ir import tensors
 from lowerdeck.pipelines.ir.constants import tensor_constant
 from lowerdeck.pipelines.ir.numbers import Num
 from lowerdeck.pipelines.ir.ops import Op, operations
-from lowerdeck.pipelines.kernels.tail import Site
 
 _LAYOUT = ("tosa.reshape", "tosa.transpose")
 

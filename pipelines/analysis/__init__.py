@@ -1,0 +1,1 @@
+"""What the ops of a module compute, for every back end. Nothing here changes the module."""

@@ -1,0 +1,33 @@
+"""Channels in blocks of one width."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..ir.control import ceil_div, piece_start
+from ..ir.numbers import Index
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The last block overlaps the one before it. Lanes idle only where there are too few channels."""
+
+    channels: int
+    width: int
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.channels, self.width)
+
+    @property
+    def live(self) -> int:
+        return min(self.width, self.channels)
+
+    def start(self, block: Index) -> Index:
+        return piece_start(block, self.width, self.channels)
+
+    def pack(self, array: np.ndarray) -> np.ndarray:
+        """[..., channels] as [blocks, ..., width]. Idle lanes repeat the last channel."""
+        starts = np.minimum(np.arange(self.count) * self.width, self.channels - self.live)
+        picks = np.minimum(starts[:, None] + np.arange(self.width), self.channels - 1)
+        return np.moveaxis(array[..., picks], -2, 0)

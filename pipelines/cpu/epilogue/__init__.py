@@ -1,0 +1,1 @@
+"""The pointwise ops behind a kernel's head, computed in registers."""

@@ -1,0 +1,183 @@
+"""Computing a group's pointwise ops in registers, for one row and one block of channels at a time."""
+
+import operator
+from collections.abc import Hashable
+
+import numpy as np
+from iree.compiler import ir
+
+from ....core.graph import DType
+from ...analysis.access import Access
+from ...analysis.fusion import VIEWS, Group
+from ...arithmetic.pointwise import RULES
+from ...arithmetic.registers import widen, wrap
+from ...ir import vectors
+from ...ir.constants import constant_value, uniform_value
+from ...ir.numbers import Index, Num
+from ...ir.ops import Op, type_of, users
+from ..blocks import Blocks
+from ..frame import Buffer, Kernel
+from . import lookup
+from .rescale import Bounds, ConstantRescale, plan_rescale
+
+# Ops whose extreme results come from extreme operands.
+_MONOTONIC = {"tosa.add": operator.add, "tosa.mul": operator.mul, "tosa.sub": operator.sub}
+
+
+class Tail:
+    def __init__(
+        self, kernel: Kernel, group: Group, blocks: Blocks, head_bounds: Bounds | None = None
+    ) -> None:
+        self.kernel, self.group, self.blocks = kernel, group, blocks
+        self.output = kernel.output(group.root.output)
+        self.rescales: dict[ir.Value, ConstantRescale] = {}
+        self._tables: dict[Hashable, tuple[Buffer, bool]] = {}
+        self._bounds = {group.head.result: head_bounds} if group.head and head_bounds else {}
+        for op in reversed(group.members.values()):
+            self._analyse(op)
+
+    def bounds(self, value: ir.Value) -> Bounds:
+        low, high = type_of(value).dtype.range
+        known = self._bounds.get(value, (low, high))
+        return known if low <= known[0] and known[1] <= high else (low, high)
+
+    def _analyse(self, op: Op) -> None:
+        if not op.output.dtype.is_integer or not op.input.dtype.is_integer:
+            return
+        low, high = self.bounds(op.operands[0])
+        if op.name == "tosa.reshape" or (op.name == "tosa.cast" and not op.get("input_unsigned")):
+            self._bounds[op.result] = low, high
+        elif op.name in _MONOTONIC and (op.name != "tosa.mul" or op.scalar(2) == 0):
+            corners = [_MONOTONIC[op.name](a, b) for a in (low, high) for b in self.bounds(op.operands[1])]
+            self._bounds[op.result] = min(corners), max(corners)
+        elif op.name == "tosa.rescale":
+            on_grid = op.output.size == self.group.size and op.output.shape[-1:] == (self.group.channels,)
+            plan = (
+                plan_rescale(op, (low, high), self._following_clamp(op))
+                if on_grid or not op["per_channel"]
+                else None
+            )
+            if plan:
+                self.rescales[op.result] = plan
+                self._bounds[op.result] = plan.bounds
+
+    def _following_clamp(self, op: Op) -> Bounds | None:
+        while op is not self.group.root and len(readers := users(op.result)) == 1:
+            op = self.group.members[readers[0].result]
+            if op.name != "tosa.reshape":
+                return (op["min_val"], op["max_val"]) if op.name == "tosa.clamp" else None
+        return None
+
+    def table(self, key: Hashable, values: np.ndarray, kind: str, block: Index, picks: slice) -> Num:
+        """A constant for each channel, or one for all, as `block` needs it. `picks` chooses lanes."""
+        lanes = len(range(self.blocks.live)[picks])
+        if key not in self._tables:
+            is_uniform = values.size == 1
+            packed = (
+                np.full(lanes, values[0])
+                if is_uniform
+                else self.blocks.pack(values)[:, : self.blocks.live][:, picks]
+            )
+            self._tables[key] = self.kernel.constant(packed, kind), is_uniform
+        buffer, is_uniform = self._tables[key]
+        return buffer.load(0 if is_uniform else block * lanes, lanes)
+
+    def look_up(self, op: Op, x: Num) -> Num:
+        table = op.constant(1)
+        if (
+            table is None
+            or op.input.dtype is not DType.INT8
+            or not self.kernel.isa.is_x86
+            or (x.lanes or 0) < 8
+        ):
+            return RULES[op.name](op, x, lambda at: lookup.gather(self.kernel.input(op.operands[1]), at))
+        if op.result not in self._tables:
+            self._tables[op.result] = self.kernel.constant(lookup.as_shuffle_rows(table), "i8"), True
+        return lookup.shuffle_lookup(self._tables[op.result][0], x)
+
+    def finish(self, row: Index, block: Index, head: Num) -> None:
+        """Take the head's values through the rest of the group, and store the results."""
+        assert self.group.head is not None
+        site = Site(self, row, block)
+        site.set_head(vectors.part(head, 0, self.blocks.live))
+        site.store()
+
+
+class Site:
+    """One place in the grid. A full-sized value is a vector there; one that a row shares is a scalar."""
+
+    def __init__(
+        self, tail: Tail, row: Index, block: Index, shared: dict[ir.Value, Num] | None = None
+    ) -> None:
+        self._tail, self._group = tail, tail.group
+        self._row, self._block = row, block
+        self._values = dict(shared or {})
+        self.channel = tail.blocks.start(block)
+
+    def share(self, shared: dict[ir.Value, Num]) -> None:
+        self._values.update(shared)
+
+    def set_head(self, value: Num) -> None:
+        assert self._group.head is not None
+        self.set(self._group.head, value)
+
+    def set(self, op: Op, value: Num) -> None:
+        self._values[op.result] = wrap(value, DType.FP16) if op.output.dtype is DType.FP16 else value
+
+    def store(self) -> None:
+        root = self._group.root
+        result = self.value(root.result)
+        if root.output.size == self._group.size:
+            offset = self._row * self._group.channels + self.channel
+            self._tail.output.write(result.broadcast(self._tail.blocks.live), offset)
+        else:
+            self._tail.output.write(result, self._row)
+
+    def value(self, value: ir.Value) -> Num:
+        if value not in self._values:
+            op = self._group.members[value]
+            self.set(op, self._compute(op))
+        return self._values[value]
+
+    def operand(self, op: Op, position: int = 0) -> Num:
+        value, access = list(self._group.reads(op))[position]
+        full_sized = max(op.output.size, op.input.size * (op.name not in VIEWS)) == self._group.size
+        lanes = self._tail.blocks.live if full_sized else None
+        if value in self._values or value in self._group.members:
+            return self.value(value).broadcast(lanes)
+        uniform = uniform_value(constant_value(value))
+        if uniform is not None:
+            return widen(uniform, type_of(value).dtype).broadcast(lanes)
+        return self._read(self._tail.kernel.input(value), access, lanes)
+
+    def _read(self, buffer: Buffer, access: Access, lanes: int | None) -> Num:
+        if lanes is None:
+            return buffer.read(access.row_start(self._row, 1))
+        stride = access.inner_stride
+        start = access.row_start(self._row, self._group.channels)
+        if stride == 0:
+            return buffer.read(start).broadcast(lanes)
+        start = start + self.channel * stride
+        if stride == 1:
+            return buffer.read(start, lanes)
+        return vectors.from_scalars([buffer.read(start + lane * stride) for lane in range(lanes)])
+
+    def _compute(self, op: Op) -> Num:
+        x = self.operand(op)
+        if op.name not in RULES:
+            return x
+        if op.result in self._tail.rescales and x.lanes:
+            return self._tail.rescales[op.result].apply(
+                x,
+                lambda name, values, kind, picks: self._tail.table(
+                    (op.result, name), values, kind, self._block, picks
+                ),
+                self._tail.kernel.isa.is_x86,
+            )
+        if op.name == "tosa.clamp" and x.lanes and not x.is_float:
+            low, high = self._tail.bounds(op.operands[0])
+            if op["min_val"] <= low and high <= op["max_val"]:
+                return x
+        if op.name == "tosa.table":
+            return self._tail.look_up(op, x)
+        return RULES[op.name](op, x, *(self.operand(op, position) for position in range(1, len(op.operands))))

@@ -1,0 +1,46 @@
+"""TABLE in a kernel's tail."""
+
+import functools
+import operator
+
+import numpy as np
+
+from ...ir import vectors
+from ...ir.numbers import Num
+from ..frame import Buffer
+from ..isa import call_intrinsic
+
+_ROW = 16
+_STEPS = 8
+
+
+def gather(table: Buffer, positions: Num) -> Num:
+    if positions.lanes is None:
+        return table.read(positions.to("index"))
+    picked = [table.load(vectors.lane(positions, lane).to("index")) for lane in range(positions.lanes)]
+    return vectors.from_scalars(picked).to("i32")
+
+
+def as_shuffle_rows(table: np.ndarray) -> np.ndarray:
+    """A table of 256 bytes as [steps, sign, 16], each row XORed with the one before it."""
+    rows = table.reshape(2, _STEPS, _ROW)[::-1].swapaxes(0, 1)
+    return rows ^ np.concatenate([np.zeros_like(rows[:1]), rows[:-1]])
+
+
+def shuffle_lookup(rows: Buffer, x: Num) -> Num:
+    """x86's byte shuffle picks from 16 entries, and gives zero for a negative index.
+
+    Counting the index down by 16 at each step meets every row up to its own, and their XOR is its entry.
+    One half of the vector serves the inputs that are negative, and the other half the rest.
+    """
+    lanes, results = vectors.lanes_of(x), []
+    for start in range(0, lanes, _ROW):
+        values = vectors.part(x, start, _ROW).to("i8")
+        position, picked = vectors.join([values, values ^ -128]), []
+        for step in range(_STEPS):
+            row = rows.load(step * 2 * _ROW, 2 * _ROW)
+            picked.append(call_intrinsic("llvm.x86.avx2.pshuf.b", [row, position], "i8", 2 * _ROW))
+            position = call_intrinsic("llvm.ssub.sat", [position, position.like(_ROW)], "i8", 2 * _ROW)
+        both = functools.reduce(operator.xor, picked)
+        results.append(vectors.part(both, 0, _ROW) ^ vectors.part(both, _ROW, _ROW))
+    return vectors.part(vectors.join(results), 0, lanes).to("i32")

@@ -1,0 +1,174 @@
+"""The kernel of DEPTHWISE_CONV2D.
+
+For each block of channels a workgroup stages a tile of pixels, and then sums a few neighbours of a row at a
+time. Where the dot product takes pairs, each staged lane holds a column and the one a tap further on.
+"""
+
+import numpy as np
+
+from ....core.graph import DType
+from ...analysis.contractions import Contraction, with_repeated_channels
+from ...analysis.fusion import Group
+from ...ir import vectors
+from ...ir.control import accumulate, at_most, ceil_div, clip, loop, piece_start, ravel, when
+from ...ir.numbers import Index, Num, index, literal
+from ..blocks import Blocks
+from ..epilogue.evaluation import Tail
+from ..frame import Buffer, Kernel
+from ..isa import FLOAT_DOT
+from ..tiling import Problem, column_step, staged_columns, tile_depthwise
+from .sums import Bias
+
+_UNROLLED_STEPS = 9
+
+
+def fits_depthwise_kernel(found: Contraction) -> bool:
+    """The portable path takes weights that come at run time, and sums past 32 bits."""
+    is_long = found.op.output.dtype is DType.INT48 and found.largest_sum() >= 1 << 31
+    return found.weights is not None and not is_long
+
+
+class DepthwiseKernel:
+    def __init__(self, kernel: Kernel, group: Group, found: Contraction) -> None:
+        self._dot = FLOAT_DOT if found.is_float else kernel.isa.word_dot
+        tiling = tile_depthwise(
+            Problem(kernel.isa, self._dot, found.window, found.batch, 1, found.filters, kernel.threaded)
+        )
+        self._kernel, self._group, self._tiling = kernel, group, tiling
+        self._found = with_repeated_channels(found)
+        self._rows, self._columns = found.window
+        self._blocks = Blocks(found.filters, tiling.vectors * kernel.isa.lanes)
+        self._cell = self._blocks.width * self._dot.group
+        self._step = column_step(self._columns, self._dot.group)
+        self._height = self._rows.span(tiling.extents[0])
+        self._width = staged_columns(self._columns, tiling.extents[1], self._dot.group)
+        self._tap_groups = ceil_div(self._columns.taps, self._dot.group)
+
+    def build(self) -> None:
+        kernel, found, tiling, blocks = self._kernel, self._found, self._tiling, self._blocks
+        assert found.weights is not None
+        filters = found.weights.reshape(self._rows.taps, self._columns.taps, found.filters)
+        weights = kernel.constant(self._pack(filters), self._dot.operand)
+        surplus = filters.sum((0, 1))[None] * found.zero_point if found.zero_point else None
+        tiles = [ceil_div(axis.outputs, extent) for axis, extent in zip(found.window, tiling.extents)]
+        with kernel.workgroups([found.batch, *tiles, ceil_div(blocks.count, tiling.blocks_each)]) as grid:
+            batch, *tile, piece = grid
+            top, left = (
+                piece_start(t, e, axis.outputs) for t, e, axis in zip(tile, tiling.extents, found.window)
+            )
+            first_row, first_column = (at * a.stride - a.before for at, a in zip((top, left), found.window))
+            scratch = self._padded_scratch(first_row, first_column)
+            tail, bias = (
+                Tail(kernel, self._group, blocks, found.bounds()),
+                Bias(kernel, found, blocks, surplus),
+            )
+            image = kernel.input(found.source.value).shifted(
+                batch * found.source.strides[0] + found.source.offset
+            )
+            with loop(
+                piece * tiling.blocks_each, at_most((piece + 1) * tiling.blocks_each, blocks.count)
+            ) as block:
+                self._stage(image.shifted(blocks.start(block)), scratch, first_row, first_column)
+                own = weights.shifted(block * self._rows.taps * self._tap_groups * self._cell)
+                with (
+                    loop(0, tiling.extents[0]) as y,
+                    loop(0, ceil_div(tiling.extents[1], tiling.pixels)) as strip,
+                ):
+                    x = piece_start(strip, tiling.pixels, tiling.extents[1])
+                    corner = y * self._rows.stride * self._width + x * (self._columns.stride // self._step)
+                    sums = self._sum(
+                        scratch.shifted(corner * self._cell), own, bias.start(0, block, self._dot.accumulator)
+                    )
+                    row = ravel([batch, top + y, left + x], found.op.output.shape[:3])
+                    for pixel, total in enumerate(sums):
+                        tail.finish(row + pixel, block, bias.finish(total, block))
+
+    def _pack(self, filters: np.ndarray) -> np.ndarray:
+        """As [blocks, row taps, groups of column taps, channels of the block, group]."""
+        group = self._dot.group
+        padded = np.pad(filters, [(0, 0), (0, -self._columns.taps % group), (0, 0)])
+        return self._blocks.pack(padded.reshape(self._rows.taps, -1, group, self._found.filters)).swapaxes(
+            -1, -2
+        )
+
+    def _padded_scratch(self, first_row: Index, first_column: Index) -> Buffer:
+        """Padding is the same for every block, so it is written once, and staging steps around it."""
+        size = self._height * self._width * self._cell
+        scratch = self._kernel.scratch(self._dot.operand, size)
+        if self._rows.is_padded or self._columns.is_padded:
+            row, column = index(first_row), index(first_column)
+            beyond = self._columns.size - (self._width - 1) * self._step
+            touches_edge = (
+                (row < 0) | (column < 0) | (row > self._rows.size - self._height) | (column >= beyond)
+            )
+            with when(touches_edge), loop(0, size, self._cell) as at:
+                scratch.store(literal(self._found.zero_point, scratch.kind, self._cell), at)
+        return scratch
+
+    def _stage(self, image: Buffer, scratch: Buffer, first_row: Index, first_column: Index) -> None:
+        _, row_stride, column_stride = self._found.source.strides
+        size, gap = self._columns.size, self._columns.dilation
+
+        def cells_before(column: int) -> Index:
+            distance = clip(column - first_column, 0, self._width * self._step)
+            return (distance + (self._step - 1)) // self._step
+
+        # Each run of cells, and which of a cell's columns are inside the image there.
+        runs: list[tuple[Index, Index, tuple[bool, ...]]] = [(cells_before(0), cells_before(size), (True,))]
+        if self._dot.group == 2:
+            runs = [
+                (cells_before(0), cells_before(size - gap), (True, True)),
+                (cells_before(max(0, size - gap)), cells_before(size), (True, False)),
+            ]
+            if self._columns.before:
+                runs.append((cells_before(-gap), cells_before(min(0, size - gap)), (False, True)))
+        rows = clip(0 - first_row, 0, self._height), clip(self._rows.size - first_row, 0, self._height)
+        with loop(*rows) as y:
+            line = image.shifted((first_row + y) * row_stride + first_column * column_stride)
+            for start, stop, inside in runs:
+                with loop(start, stop) as cell:
+                    columns = [
+                        vectors.part(
+                            line.load((cell * self._step + tap * gap) * column_stride, self._blocks.live),
+                            0,
+                            self._blocks.width,
+                        )
+                        if is_inside
+                        else literal(self._found.zero_point, line.kind, self._blocks.width)
+                        for tap, is_inside in enumerate(inside)
+                    ]
+                    staged = vectors.interleave(*columns) if len(columns) == 2 else columns[0]
+                    scratch.store(staged.to(scratch.kind), (y * self._width + cell) * self._cell)
+
+    def _sum(self, corner: Buffer, weights: Buffer, start: list[Num]) -> list[Num]:
+        product, count = self._dot, len(start)
+        size = self._cell // count
+        pixel_cells = self._columns.stride // self._step
+        group_cells = product.group * self._columns.dilation // self._step
+
+        def multiply(tap: Index, group: Index, totals: list[Num]) -> list[Num]:
+            cells = corner.shifted(
+                (tap * (self._rows.dilation * self._width) + group * group_cells) * self._cell
+            )
+            own = weights.shifted((tap * self._tap_groups + group) * self._cell)
+            columns = [own.load(vector * size, size) for vector in range(count)]
+            return [
+                product.step(
+                    total,
+                    cells.load(at // count * pixel_cells * self._cell + at % count * size, size),
+                    columns[at % count],
+                )
+                for at, total in enumerate(totals)
+            ]
+
+        def along_row(tap: Index, totals: list[Num]) -> list[Num]:
+            if self._tap_groups > _UNROLLED_STEPS:
+                groups = self._tap_groups
+                return accumulate(0, groups, totals, lambda group, sums: multiply(tap, group, sums), groups)
+            for group in range(self._tap_groups):
+                totals = multiply(tap, group, totals)
+            return totals
+
+        taps = self._rows.taps
+        totals = accumulate(0, taps, start * self._tiling.pixels, along_row, taps, self._tap_groups)
+        return [vectors.join(totals[at : at + count]) for at in range(0, len(totals), count)]

@@ -1,0 +1,108 @@
+"""The kernel of DEPTHWISE_CONV2D for floats, which need no converting and so are read where they lie.
+
+Channels are the innermost loop, so that memory is walked in order. Taps above or below the image are
+skipped; columns beside it are read at the edge and then zeroed.
+"""
+
+from ...analysis.contractions import Contraction, with_repeated_channels
+from ...analysis.fusion import Group
+from ...ir import vectors
+from ...ir.control import accumulate, at_most, ceil_div, clip, loop, piece_start, ravel
+from ...ir.numbers import Index, Num, index
+from ..blocks import Blocks
+from ..epilogue.evaluation import Tail
+from ..frame import Buffer, Kernel
+from .sums import Bias
+
+# Wider windows would unroll into too much code, and go to the staging kernel.
+MOST_COLUMN_TAPS = 9
+_PRODUCTS_PER_WORKGROUP = 100_000
+
+
+class FloatDepthwiseKernel:
+    def __init__(self, kernel: Kernel, group: Group, found: Contraction) -> None:
+        self._kernel, self._group, self._found = kernel, group, with_repeated_channels(found)
+        self._rows, self._columns = found.window
+        lanes, outputs = kernel.isa.lanes, self._columns.outputs
+        count = 2 if found.filters % (2 * lanes) == 0 or found.filters > 6 * lanes else 1
+        self._blocks = Blocks(found.filters, count * lanes)
+        most = min(outputs, 8, kernel.isa.registers // 2 // count)
+        self._pixels = min(range(most, 0, -1), key=lambda pixels: ceil_div(outputs, pixels) * (pixels + 2))
+
+    def build(self) -> None:
+        kernel, found, blocks, rows, columns = (
+            self._kernel,
+            self._found,
+            self._blocks,
+            self._rows,
+            self._columns,
+        )
+        assert found.weights is not None
+        weights = kernel.constant(blocks.pack(found.weights.reshape(-1, found.filters)), "f32")
+        rows_each = ceil_div(_PRODUCTS_PER_WORKGROUP, found.weights.size * columns.outputs)
+        with kernel.workgroups([found.batch, ceil_div(rows.outputs, rows_each)]) as (batch, piece):
+            tail, bias = Tail(kernel, self._group, blocks), Bias(kernel, found, blocks, None)
+            image = kernel.input(found.source.value).shifted(
+                batch * found.source.strides[0] + found.source.offset
+            )
+            with (
+                loop(piece * rows_each, at_most((piece + 1) * rows_each, rows.outputs)) as y,
+                loop(0, ceil_div(columns.outputs, self._pixels)) as strip,
+            ):
+                x = piece_start(strip, self._pixels, columns.outputs)
+                first_row, places = y * rows.stride - rows.before, self._column_places(x)
+                row = ravel([batch, y, x], found.op.output.shape[:3])
+                with loop(0, blocks.count) as block:
+                    source = image.shifted(first_row * found.source.strides[1] + blocks.start(block))
+                    own = weights.shifted(block * (rows.taps * columns.taps * blocks.width))
+                    start = vectors.join(bias.start(0, block, "f32"))
+                    for pixel, total in enumerate(self._sum(source, own, start, first_row, places)):
+                        tail.finish(row + pixel, block, bias.finish(total, block))
+
+    def _column_places(self, x: Index) -> dict[int, tuple[Index, Num | None]]:
+        """For each column that a strip reads: where it is, and a mask if it can be outside the image."""
+        axis = self._columns
+        last_first = (axis.outputs - self._pixels) * axis.stride - axis.before
+        places: dict[int, tuple[Index, Num | None]] = {}
+        for offset in {
+            p * axis.stride + tap * axis.dilation for p in range(self._pixels) for tap in range(axis.taps)
+        }:
+            column, mask = x * axis.stride + (offset - axis.before), None
+            if offset < axis.before or last_first + offset >= axis.size:
+                inside = clip(column, 0, axis.size - 1)
+                column, mask = inside, -index(inside).equals(column).to("i32")
+            places[offset] = column * self._found.source.strides[2], mask
+        return places
+
+    def _sum(
+        self,
+        source: Buffer,
+        weights: Buffer,
+        start: Num,
+        first_row: Index,
+        places: dict[int, tuple[Index, Num | None]],
+    ) -> list[Num]:
+        rows, columns, blocks = self._rows, self._columns, self._blocks
+
+        def taps_before(row: int) -> Index:
+            distance = clip(row - first_row, 0, rows.taps * rows.dilation)
+            return (distance + (rows.dilation - 1)) // rows.dilation
+
+        def add_row(tap: Index, totals: list[Num]) -> list[Num]:
+            line = source.shifted(tap * (rows.dilation * self._found.source.strides[1]))
+            filters = [
+                weights.load((tap * columns.taps + at) * blocks.width, blocks.width)
+                for at in range(columns.taps)
+            ]
+            for offset, (place, mask) in sorted(places.items()):
+                values = vectors.part(line.read(place, blocks.live), 0, blocks.width)
+                if mask is not None:
+                    values = (values.bitcast("i32") & mask).bitcast("f32")
+                for at, filter_ in enumerate(filters):
+                    pixel, remainder = divmod(offset - at * columns.dilation, columns.stride)
+                    if not remainder and 0 <= pixel < self._pixels:
+                        totals[pixel] = values.fma(filter_, totals[pixel])
+            return totals
+
+        first, end = (taps_before(0), taps_before(rows.size)) if rows.is_padded else (0, rows.taps)
+        return accumulate(first, end, [start] * self._pixels, add_row, rows.taps, columns.taps)

@@ -1,0 +1,113 @@
+"""The LSTM recurrence as one dispatch: a workgroup runs all steps of one direction of one sequence."""
+
+from collections.abc import Callable
+
+import numpy as np
+from iree.compiler import ir
+
+from ...ir.control import accumulate, loop, ravel
+from ...ir.numbers import Index, Num, index
+from ...ir.ops import Op, type_of
+from ..blocks import Blocks
+from ..frame import Buffer, Kernel, Library
+
+_GATES = 4
+# Eight sums hide the latency of one. More are taken where they divide the outputs better.
+_VECTORS_IN_FLIGHT = (8, 10, 12)
+
+
+def _tanh(x: Num) -> Num:
+    return x.apply("math.tanh")
+
+
+def _sigmoid(x: Num) -> Num:
+    return _tanh(x * 0.5).fma(0.5, 0.5)
+
+
+_GATE_FUNCTIONS = {"sigmoid": _sigmoid, "hard_sigmoid": lambda x: x.fma(0.2, 0.5).clip(0.0, 1.0)}
+
+
+def replace_lstm(library: Library, call: Op, layer: Op) -> list[ir.Value] | None:
+    """None where the portable body must stay."""
+    recurrent, functions = call.constant(1), set(layer["lowerdeck.gates"])
+    if recurrent is None or len(functions) != 1:
+        return None
+    steps, batch, directions, _ = call.input.shape
+    hidden = recurrent.shape[1]
+    kernel = Kernel(library, "lstm")
+    units = Blocks(hidden, min(hidden, kernel.isa.lanes))
+    products = _RecurrentProduct(kernel, recurrent)
+    with kernel.workgroups([directions, batch]) as (direction, sequence):
+        inputs, *initial = (kernel.input(call.operands[position]) for position in (0, 2, 3))
+        history, *final = (kernel.output(type_of(result)) for result in call.operation.results)
+        # Blocks may overlap, so nothing is updated in place: even and odd steps have their own state.
+        states = [kernel.scratch("f32", 2 * hidden) for _ in initial]
+        sums, gates = (kernel.scratch("f32", _GATES * hidden) for _ in range(2))
+        state_start = (direction * batch + sequence) * hidden
+        for source, state in zip(initial, states):
+            _copy(source.shifted(state_start), state, units)
+        with loop(0, steps) as step:
+            time = index(direction).equals(0).select(index(step), steps - 1 - step)
+            row = ravel([time, sequence, direction], [steps, batch, directions])
+            old_hidden, old_cell = (state.shifted(step % 2 * hidden) for state in states)
+            new_hidden, new_cell = (state.shifted((step + 1) % 2 * hidden) for state in states)
+            products.add(inputs.shifted(row * (_GATES * hidden)), old_hidden, sums, direction, step)
+            # Short loops of independent work, so that the latency of one tanh hides behind the next.
+            _copy(sums, gates, Blocks(3 * hidden, units.width), _GATE_FUNCTIONS[functions.pop()])
+            _copy(sums.shifted(3 * hidden), gates.shifted(3 * hidden), units, _tanh)
+            with loop(0, units.count) as block:
+                unit, clip = units.start(block), layer["lowerdeck.cell_clip"]
+                entry, forget, output, candidate = (
+                    gates.load(unit + g * hidden, units.width) for g in range(_GATES)
+                )
+                cell = forget.fma(old_cell.load(unit, units.width), entry * candidate).clip(-clip, clip)
+                result = output * _tanh(cell)
+                new_cell.store(cell, unit)
+                new_hidden.store(result, unit)
+                history.store(result, row * hidden + unit)
+        for state, destination in zip(states, final):
+            _copy(state.shifted(steps % 2 * hidden), destination.shifted(state_start), units)
+    return kernel.dispatch(call.source_name, "lstm", steps * batch * recurrent.size)
+
+
+class _RecurrentProduct:
+    """The hidden state times the weights, whose fetching from the caches is what a step costs."""
+
+    def __init__(self, kernel: Kernel, recurrent: np.ndarray) -> None:
+        _, self._hidden, outputs = recurrent.shape
+        widths = [min(outputs, count * kernel.isa.lanes) for count in _VECTORS_IN_FLIGHT]
+        self._blocks = min((Blocks(outputs, width) for width in widths), key=lambda b: b.count * b.width)
+        self._lanes = kernel.isa.lanes
+        is_f16 = bool((np.abs(recurrent) < 65504).all() and (recurrent.astype(np.float16) == recurrent).all())
+        self._weights = kernel.constant(
+            self._blocks.pack(recurrent).swapaxes(0, 1), "f16" if is_f16 else "f32"
+        )
+
+    def add(self, start: Buffer, state: Buffer, sums: Buffer, direction: Index, step: Index) -> None:
+        blocks, hidden = self._blocks, self._hidden
+        parts = [(at, min(self._lanes, blocks.width - at)) for at in range(0, blocks.width, self._lanes)]
+        # Going back and forth finds the weights that were used last still in the first-level cache.
+        backwards = index(step % 2)
+        sense = 1 - backwards * 2
+        with loop(0, blocks.count) as turn:
+            block = sense * turn + backwards * (blocks.count - 1)
+            own = self._weights.shifted((block + direction * blocks.count) * (hidden * blocks.width))
+
+            def add_row(at: Index, totals: list[Num]) -> list[Num]:
+                unit = sense * at + backwards * (hidden - 1)
+                value, row = state.load(unit), own.shifted(unit * blocks.width)
+                return [row.read(*part).fma(value, total) for part, total in zip(parts, totals)]
+
+            first = blocks.start(block)
+            initial = [start.shifted(first).load(*part) for part in parts]
+            totals = accumulate(0, hidden, initial, add_row, hidden)
+            for (offset, _), total in zip(parts, totals):
+                sums.store(total, first + offset)
+
+
+def _copy(
+    source: Buffer, destination: Buffer, blocks: Blocks, function: Callable[[Num], Num] | None = None
+) -> None:
+    with loop(0, blocks.count) as block:
+        values = source.load(blocks.start(block), blocks.width)
+        destination.store(function(values) if function else values, blocks.start(block))

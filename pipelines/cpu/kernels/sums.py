@@ -1,0 +1,66 @@
+"""A convolution's sums: where they start, one step of them, and what is added at the end."""
+
+import numpy as np
+
+from ...analysis.contractions import Contraction
+from ...arithmetic.registers import register_kind
+from ...ir import vectors
+from ...ir.numbers import Index, Num, literal
+from ...ir.ops import type_of
+from ..blocks import Blocks
+from ..frame import Buffer, Kernel
+from ..isa import Dot
+
+
+def multiply_tile(
+    product: Dot, rows: list[Buffer], offset: Index, weights: Buffer, totals: list[Num]
+) -> list[Num]:
+    """One step for a register tile: each row's activation at `offset`, by each vector of weights."""
+    lanes, count = vectors.lanes_of(totals[0]), len(totals) // len(rows)
+    size = lanes * product.group
+    columns = [weights.load(vector * size, size).to(product.operand) for vector in range(count)]
+    updated = []
+    for pixel, row in enumerate(rows):
+        if product.group == 1:
+            left = row.load(offset).broadcast(lanes)
+        else:
+            left = vectors.repeat_group(row.load(offset, product.group), lanes)
+        updated += [product.step(totals[pixel * count + at], left, right) for at, right in enumerate(columns)]
+    return updated
+
+
+class Bias:
+    """A constant bias is where the sums start, at no cost. A 48-bit or run-time one is added afterwards.
+
+    `surplus` is what the zero point, left in the activations, adds to each set's sums.
+    """
+
+    def __init__(
+        self, kernel: Kernel, found: Contraction, blocks: Blocks, surplus: np.ndarray | None
+    ) -> None:
+        self._lanes, self._blocks = kernel.isa.lanes, blocks
+        self._kind = register_kind(found.op.output.dtype)
+        is_late = found.bias is None or (self._kind == "i64" and found.op.name != "tosa.matmul")
+        self._late = kernel.input(found.op.operands[2]) if is_late else None
+        self._is_scalar = is_late and type_of(found.op.operands[2]).size == 1
+        first = np.zeros(found.filters, np.int64) if is_late or found.bias is None else found.bias
+        sets = first[None] if surplus is None else first - surplus
+        self._sets = len(sets)
+        self._first = kernel.constant(blocks.pack(sets), self._kind) if sets.any() else None
+
+    def start(self, weight_set: Index, block: Index, kind: str) -> list[Num]:
+        """One value for each vector of the block."""
+        offsets = range(0, self._blocks.width, self._lanes)
+        if self._first is None:
+            return [literal(0, kind, self._lanes)] * len(offsets)
+        entry = block * self._sets + weight_set if self._sets > 1 else block
+        return [self._first.load(entry * self._blocks.width + offset, self._lanes) for offset in offsets]
+
+    def finish(self, total: Num, block: Index) -> Num:
+        live = self._blocks.live
+        total = vectors.part(total, 0, live).to(self._kind)
+        if self._late is None:
+            return total
+        return total + (
+            self._late.read(0) if self._is_scalar else self._late.read(self._blocks.start(block), live)
+        )

@@ -1,0 +1,1 @@
+"""Shaders for any `linalg` op, one element or a few to a thread."""

@@ -1,0 +1,1 @@
+"""Shaders written for one kind of op."""

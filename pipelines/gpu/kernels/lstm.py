@@ -1,0 +1,101 @@
+"""The LSTM recurrence as one dispatch: a group runs all steps of one direction of one sequence."""
+
+from iree.compiler import ir
+
+from ....core.targets.gpus import LAVAPIPE_LOOP_LIMIT
+from ...arithmetic.transcendental import sigmoid
+from ...ir.control import ceil_div, fold, loop, ravel, unravel, when
+from ...ir.numbers import Index, Num, index, literal
+from ...ir.ops import Op, operations, rewrite, type_of
+from ..shader import Memory, Shader, Shelf
+
+_GATES = 4
+# Beyond this, one multiprocessor reads a step's weights more slowly than all of them take a dispatch.
+_MOST_UNITS = 256
+_UNROLLED = 16
+_WARP = 32
+_GATE_FUNCTIONS = {"sigmoid": sigmoid, "hard_sigmoid": lambda x: (x * 0.2 + 0.5).clip(0.0, 1.0)}
+
+
+def replace_lstms(module: ir.Module, shelf: Shelf) -> None:
+    symbols = ir.SymbolTable(module.operation)
+
+    def replace_call(call: Op) -> list[ir.Value] | None:
+        layer = Op(symbols[call["callee"]])
+        return _recurrence(module, shelf, call, layer) if layer.get("lowerdeck.layer") == "lstm" else None
+
+    rewrite(module, {"func.call": replace_call})
+    called = {Op(op)["callee"] for op in operations(module.operation) if op.name == "func.call"}
+    for function in list(map(Op, module.body.operations)):
+        if function.get("lowerdeck.layer") and function["sym_name"] not in called:
+            function.operation.erase()
+
+
+def _recurrence(module: ir.Module, shelf: Shelf, call: Op, layer: Op) -> list[ir.Value] | None:
+    """None where the portable body must stay."""
+    steps, batch, directions, rows = call.input.shape
+    units, functions = rows // _GATES, set(layer["lowerdeck.gates"])
+    threads = min(ceil_div(rows, _WARP) * _WARP, shelf.gpu.threads)
+    rounds = steps * (1 + ceil_div(rows, threads) * (units // _UNROLLED + 1)) + 1
+    too_long = rounds >= LAVAPIPE_LOOP_LIMIT or directions * batch > LAVAPIPE_LOOP_LIMIT
+    if len(functions) != 1 or units > _MOST_UNITS or too_long:
+        return None
+    gate, limit = _GATE_FUNCTIONS[functions.pop()], layer["lowerdeck.cell_clip"]
+    shader = Shader(module, shelf, "lstm", directions * batch, threads)
+    shader.loop_rounds = rounds
+    with shader.body() as (group, thread):
+
+        def shares(count: int) -> list[Num]:
+            return [thread + first for first in range(0, count, threads)]
+
+        direction, sequence = unravel(group, [directions, batch])
+        projected, weights, *initial = map(shader.input, call.operands)
+        history, *final = (shader.output(type_of(result)) for result in call.operation.results)
+        hidden, cell, sums = (shader.shared("f32", size) for size in (units, units, rows))
+        for unit in shares(units):
+            with when(unit < units):
+                for source, state in zip(initial, (hidden, cell)):
+                    state.store(source.load(group * units + unit), unit)
+        shader.barrier()
+        with loop(0, steps) as step:
+            time = index(direction).equals(0).select(index(step), steps - 1 - step)
+            moment = ravel([time, sequence, direction], [steps, batch, directions])
+            for row in shares(rows):
+                with when(row < rows):
+                    recurrent = _dot(hidden, weights, row + direction * (units * rows), units)
+                    sums.store(projected.load(moment * rows + row) + recurrent, row)
+            shader.barrier()
+            for unit in shares(units):
+                with when(unit < units):
+                    entry, forget, output, candidate = (sums.load(unit + g * units) for g in range(_GATES))
+                    kept = gate(forget) * cell.load(unit) + gate(entry) * candidate.apply("math.tanh")
+                    kept = kept.clip(-limit, limit)
+                    result = gate(output) * kept.apply("math.tanh")
+                    cell.store(kept, unit)
+                    hidden.store(result, unit)
+                    history.store(result, moment * units + unit)
+            shader.barrier()
+        for unit in shares(units):
+            with when(unit < units):
+                for state, destination in zip((hidden, cell), final):
+                    destination.store(state.load(unit), group * units + unit)
+    return shader.dispatch(call.source_name)
+
+
+def _dot(hidden: Memory, weights: Memory, column: Num, units: int) -> Num:
+    """Four sums take turns, so that each addition need not wait for the last."""
+
+    def add_terms(first: Index, count: int, totals: list[Num]) -> list[Num]:
+        for k in range(count):
+            weight = weights.load(column + (first + k) * (_GATES * units))
+            totals[k % len(totals)] = hidden.load(first + k).fma(weight, totals[k % len(totals)])
+        return totals
+
+    whole = units - units % _UNROLLED
+    totals = [literal(0, "f32")] * 4
+    if whole:
+        totals = fold(
+            0, whole, totals, lambda first, carried: add_terms(first, _UNROLLED, carried), _UNROLLED
+        )
+    a, b, c, d = add_terms(whole, units - whole, totals)
+    return (a + b) + (c + d)

@@ -1,0 +1,137 @@
+"""Loops, branches and index arithmetic. What is known while building stays a Python int."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from iree.compiler import ir
+
+from .numbers import Index, Num, index
+from .ops import create
+
+# The most terms that one f32 accumulator takes. Equal terms all round the same way, which over this many
+# costs at most 5e-5 of the sum.
+LONGEST_SUM = 2048
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def clip(value: Index, low: int, high: int) -> Index:
+    return value.clip(low, high) if isinstance(value, Num) else max(low, min(value, high))
+
+
+def at_most(value: Index, high: int) -> Index:
+    return value.at_most(high) if isinstance(value, Num) else min(value, high)
+
+
+def unravel(flat: Index, sizes: Sequence[int]) -> list[Index]:
+    position: list[Index] = []
+    for axis, size in enumerate(sizes):
+        if size == 1:
+            position.append(0)
+            continue
+        quotient = flat // math.prod(sizes[axis + 1 :])
+        position.append(quotient % size if math.prod(sizes[:axis]) > 1 else quotient)
+    return position
+
+
+def ravel(position: Sequence[Index], sizes: Sequence[int]) -> Index:
+    return dot(position, strides_of(sizes))
+
+
+def dot(position: Sequence[Index], strides: Sequence[int]) -> Index:
+    total: Index = 0
+    for coordinate, stride in zip(position, strides):
+        if stride:
+            total = total + coordinate * stride
+    return total
+
+
+def strides_of(sizes: Sequence[int]) -> list[int]:
+    return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+
+
+def piece_start(piece: Index, size: int, whole: int) -> Index:
+    """Where a piece begins. The last steps back over its neighbour, so a remainder needs no code."""
+    start = piece * size
+    return start if whole % size == 0 else at_most(start, max(whole - size, 0))
+
+
+def _for(start: Index, stop: Index, step: int, carried: Sequence[Num]) -> tuple[ir.Operation, ir.Block]:
+    operands = [number.value for number in (index(start), index(stop), index(step), *carried)]
+    types = [number.value.type for number in carried]
+    loop = ir.Operation.create("scf.for", types, operands, regions=1)
+    return loop, loop.regions[0].blocks.append(ir.IndexType.get(), *types)
+
+
+def _runs_once(start: Index, stop: Index, step: int) -> bool:
+    return isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step
+
+
+@contextmanager
+def loop(start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+    if _runs_once(start, stop, step):
+        yield start
+        return
+    _, body = _for(start, stop, step, ())
+    with ir.InsertionPoint(body):
+        yield Num(body.arguments[0], "index")
+        create("scf.yield")
+
+
+def fold(
+    start: Index,
+    stop: Index,
+    carried: Sequence[Num],
+    body: Callable[[Index, list[Num]], Sequence[Num]],
+    step: int = 1,
+) -> list[Num]:
+    """A loop that carries values from one round to the next."""
+    if _runs_once(start, stop, step):
+        return list(body(start, list(carried)))
+
+    def as_carried(values: Sequence[ir.Value]) -> list[Num]:
+        return [Num(value, like.kind, like.lanes) for value, like in zip(values, carried)]
+
+    op, block = _for(start, stop, step, carried)
+    with ir.InsertionPoint(block):
+        results = body(Num(block.arguments[0], "index"), as_carried(block.arguments[1:]))
+        create("scf.yield", [result.value for result in results])
+    return as_carried(op.results)
+
+
+def accumulate(
+    start: Index,
+    stop: Index,
+    totals: Sequence[Num],
+    body: Callable[[Index, list[Num]], Sequence[Num]],
+    rounds: int,
+    terms: int = 1,
+    step: int = 1,
+) -> list[Num]:
+    """A `fold` of at most `rounds` rounds that each add `terms` terms. Long float sums go block by block."""
+    if not totals[0].is_float or rounds == 1 or rounds * terms <= LONGEST_SUM:
+        return fold(start, stop, totals, body, step)
+    blocks = ceil_div(rounds, max(1, LONGEST_SUM // terms))
+    span = ceil_div(rounds, blocks) * step
+
+    def add_block(first: Index, sums: list[Num]) -> list[Num]:
+        zeros = [total.like(0) for total in sums]
+        partial = fold(first, index(first + span).at_most(stop), zeros, body, step)
+        return [total + part for total, part in zip(sums, partial)]
+
+    return accumulate(start, stop, totals, add_block, blocks, step=span)
+
+
+@contextmanager
+def when(condition: Num | None) -> Iterator[None]:
+    """None is a condition that always holds."""
+    if condition is None:
+        yield
+        return
+    branch = ir.Operation.create("scf.if", [], [condition.value], regions=2)
+    with ir.InsertionPoint(branch.regions[0].blocks.append()):
+        yield
+        create("scf.yield")

@@ -1,0 +1,63 @@
+"""Rearranging the lanes of vectors."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from iree.compiler import ir
+
+from .numbers import Num, bits_of, emit
+
+
+def lanes_of(vector: Num) -> int:
+    assert vector.lanes is not None
+    return vector.lanes
+
+
+def shuffle(first: Num, second: Num, picks: Iterable[int]) -> Num:
+    mask = list(picks)
+    return emit("vector.shuffle", [first, second], first.kind, len(mask), mask=ir.DenseI64ArrayAttr.get(mask))
+
+
+def part(vector: Num, start: int, lanes: int) -> Num:
+    """Lanes past the end repeat the last."""
+    if start == 0 and lanes == vector.lanes:
+        return vector
+    return shuffle(vector, vector, (min(lane, lanes_of(vector) - 1) for lane in range(start, start + lanes)))
+
+
+def join(vectors: Sequence[Num]) -> Num:
+    if len(vectors) == 1:
+        return vectors[0]
+    half = 1 << ((len(vectors) - 1).bit_length() - 1)
+    first, second = join(vectors[:half]), join(vectors[half:])
+    return shuffle(first, part(second, 0, lanes_of(first)), range(lanes_of(first) + lanes_of(second)))
+
+
+def interleave(first: Num, second: Num) -> Num:
+    lanes = lanes_of(first)
+    return shuffle(first, second, (lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)))
+
+
+def lane(vector: Num, position: int) -> Num:
+    return emit(
+        "vector.extract", [vector], vector.kind, None, static_position=ir.DenseI64ArrayAttr.get([position])
+    )
+
+
+def from_scalars(scalars: Sequence[Num]) -> Num:
+    return emit("vector.from_elements", scalars, scalars[0].kind, len(scalars))
+
+
+def repeat_group(group: Num, times: int) -> Num:
+    """A few narrow elements, repeated as one wide one so that a single load broadcasts them."""
+    whole = lane(group.bitcast(f"i{lanes_of(group) * bits_of(group.kind)}"), 0)
+    return whole.broadcast(times).bitcast(group.kind)
+
+
+def reduce_lanes(vector: Num, combine: Callable[[Num, Num], Num]) -> Num:
+    lanes = lanes_of(vector)
+    if lanes == 1:
+        return lane(vector, 0)
+    if lanes % 2:
+        return combine(reduce_lanes(part(vector, 0, lanes - 1), combine), lane(vector, lanes - 1))
+    half = lanes // 2
+    return reduce_lanes(combine(part(vector, 0, half), part(vector, half, half)), combine)
