@@ -14,7 +14,7 @@ from iree.compiler.dialects import func
 import lowerdeck
 from lowerdeck._timing import measure
 from lowerdeck.core.graph import DType, Signature, TensorSpec
-from lowerdeck.importers.mlir_module import main_function, new_module
+from lowerdeck.importers.writer.module import main_function, new_module
 from lowerdeck.pipelines.compile import CompileOptions, describe_artifact, to_bytecode
 from lowerdeck.pipelines.cpu.frame import Kernel, Library
 from lowerdeck.pipelines.ir.control import fold

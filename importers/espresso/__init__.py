@@ -3,7 +3,7 @@
 Only `emit` and its helpers need the compiler.
 """
 
-from .folder import recognises
+from ..coreml.folder import recognises
 from .loading import load, survey
 
 __all__ = ["load", "recognises", "survey"]

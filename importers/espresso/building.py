@@ -8,14 +8,14 @@ import numpy as np
 
 from ...core.graph import DType, Error, Graph, InvalidModel, Node, Shape, TensorType, Unsupported
 from ...core.graph.errors import blaming
-from .blob_shapes import check_shape
-from .description import Preprocessing
+from ..coreml.description import Preprocessing
 from .folding import fold
-from .layer import GUESS, Blob, K, Layer, Result, ShapesUnknown
 from .magnitudes import Magnitudes
+from .read.blob_shapes import check_shape
+from .read.source import Entry, Source, derived_name, five_axes, with_rank
+from .read.weights import RandomWeights, Weights
 from .rules import CONTROL_FLOW, PREPROCESS, RULES
-from .source import Entry, Source, derived_name, five_axes, with_rank
-from .weights import RandomWeights, Weights
+from .rules.layer import GUESS, Blob, K, Layer, Result, ShapesUnknown
 
 # Enough for any arithmetic on shapes.
 _MAX_KNOWN_VALUES = 64

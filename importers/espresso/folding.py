@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...core.graph import Node
+from .read.source import five_axes
 from .rules import JOINS, RELABELS, RESHAPES, SLICES
-from .source import five_axes
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": lambda *terms: reduce(np.add, terms),

@@ -8,12 +8,12 @@ from ...core.graph import Error, InvalidInput, LoadOptions, Network, Shape, Surv
 from ...core.graph.cutting import cut
 from ...core.graph.errors import blaming
 from ...core.system.files import read_file
-from . import folder
+from ..coreml import folder
 from .building import Finding, Walk
-from .input_shapes import default_shapes, settle, unknown_shapes_message
+from .read.input_shapes import default_shapes, settle, unknown_shapes_message
+from .read.source import Source, read_source
+from .read.weights import AbsentWeights, RandomWeights, StoredWeights, Weights
 from .signature import doubt_notes, signature_of
-from .source import Source, read_source
-from .weights import AbsentWeights, RandomWeights, StoredWeights, Weights
 
 _MAX_FAULTS_TOLD = 10
 _NO_WEIGHTS = "the weights file is missing: pass --random-weights SEED to run the network with random weights"

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ...core.graph import DType, Graph, Signature, TensorSpec
+from ..coreml.description import Feature
 from .building import Finding, image_colours
-from .description import Feature
-from .layer import K
+from .read.source import Source, five_axes
 from .rules import MOVES, SLICES
-from .source import Source, five_axes
+from .rules.layer import K
 
 _PIXELS = (0, 255)
 _MAX_LAYERS_NAMED = 8

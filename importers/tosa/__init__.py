@@ -13,11 +13,11 @@ from typing import TypeVar
 
 from ...core.graph import Error, InvalidModel, LoadOptions, Network, Survey, Unsupported
 from ...core.graph.cutting import cut
-from . import files
 from .assemble import assemble
-from .census import multiply_adds, parameters, surplus_notes, unsupported_parts
-from .document import Document
 from .interface import OpenDimension, input_shapes, signature_of
+from .read import files
+from .read.document import Document
+from .statistics import multiply_adds, parameters, surplus_notes, unsupported_parts
 
 __all__ = ["load", "recognises", "survey"]
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from ...core.graph import DType, Graph, InvalidModel, Shape, TensorType, Unsupported, Variable
 from ...core.graph.errors import blaming
 from ...core.system.limits import NESTING, SUBGRAPH_USES
-from .document import Block, Document, Operator
-from .operators import SUBGRAPH_KEYS
+from .read.document import Block, Document, Operator
+from .rules.operators import SUBGRAPH_KEYS
+from .rules.shapes import demand
 from .scope import Assembly, Scope, static_type, stored_value
-from .shape_rules import demand
 from .upgrade import add_upgraded
 
 _COPIES = ("IDENTITY", "VARIABLE_READ", "VARIABLE_WRITE")

@@ -8,7 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import func
 
 from ...core.graph import BackendError, DType, Graph, Network, Node, TensorType, Variable
-from ..mlir_module import (
+from ..writer.module import (
     constant,
     dense_attribute,
     element_type,
@@ -17,7 +17,7 @@ from ..mlir_module import (
     new_module,
     tensor_type,
 )
-from .operators import SUBGRAPH_KEYS
+from .rules.operators import SUBGRAPH_KEYS
 
 _FLAG = TensorType((), DType.BOOL)
 

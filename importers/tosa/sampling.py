@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 from ...core.graph import DType, Graph, Node
-from .operators import CONVOLUTIONS, LAYOUT_OPS
+from .rules.operators import CONVOLUTIONS, LAYOUT_OPS
 
 Range = tuple[float, float]
 

@@ -10,10 +10,10 @@ import numpy as np
 from ...core.graph import DType, Graph, InvalidModel, Node, Shape, TensorType, Unsupported, Variable
 from ...core.graph.errors import blaming
 from ...core.system.limits import ELEMENTS, RANK
-from . import constants
-from .document import Block, Document, Tensor, admits, describe_shape
-from .operators import complete_attributes, result_types
-from .shape_rules import Operand, demand
+from .read import constants
+from .read.document import Block, Document, Tensor, admits, describe_shape
+from .rules.operators import complete_attributes, result_types
+from .rules.shapes import Operand, demand
 
 
 @dataclass

@@ -16,7 +16,7 @@ from .._tensor_files import read_arrays
 from ..core.graph import InvalidInput, TensorSpec
 from ..core.graph.arrays import fit_array
 from ..core.system.files import inside
-from ..importers.tosa.operators import TYPE_RULES
+from ..importers.tosa.rules.operators import TYPE_RULES
 
 _OTHER_OPS = ("COND_IF", "WHILE_LOOP", "CONST", "FULLY_CONNECTED")
 _LIST_KEYS = ("ifm_name", "ifm_file", "ofm_name", "ofm_file", "expected_result_file")

@@ -1,0 +1,1 @@
+"""Core ML's containers: their folders, descriptions and pipelines."""

@@ -1,0 +1,110 @@
+"""An Espresso network as an MLIR module in the `tosa` dialect.
+
+Every emitter sees its inputs as views of (seq, n, k, h, w), and takes its node's attributes as keywords.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import func
+
+from ....core.graph import Graph, Network, Node
+from ....core.graph.cutting import cut
+from ...writer.module import located, main_function, new_module
+from ...writer.ops import Ops
+from ...writer.views import View
+from ..folding import fold
+from ..rules import JOINS, PREPROCESS, RELABELS, RESHAPES, SLICES
+from . import dense, movement, pointwise, windows
+from .lstm import lstm
+
+EMITTERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(JOINS, movement.concatenate),
+    **dict.fromkeys(RELABELS, movement.unchanged),
+    **dict.fromkeys(RESHAPES, movement.reshape),
+    **dict.fromkeys(SLICES, movement.take_parts),
+    PREPROCESS: pointwise.preprocess,
+    "activation": pointwise.activation,
+    "batch_matmul": dense.batch_matmul,
+    "batchnorm": pointwise.batchnorm,
+    "convolution": windows.convolution,
+    "crop_and_resize": windows.resize,
+    "deconvolution": windows.deconvolution,
+    "elementwise": pointwise.elementwise,
+    "gather_nd": movement.gather,
+    "general_padding": movement.pad,
+    "inner_product": dense.inner_product,
+    "pool": windows.pool,
+    "reduce": pointwise.reduce,
+    "rnn_arch": lstm,
+    "scatter_nd": movement.scatter,
+    "softmax": pointwise.softmax,
+    "softmax_nd": pointwise.softmax,
+    "transpose": movement.transpose,
+    "upsample": windows.resize,
+}
+# A larger result of constants is cheaper to compute than to store.
+_MAX_FOLDED_ELEMENTS = 1 << 22
+
+
+def emit(network: Network) -> ir.Module:
+    graph = cut(_with_padding_absorbed(network.graph), network.graph.outputs)
+    with new_module() as module, np.errstate(all="ignore"):
+        with main_function(network.signature) as arguments:
+            ops = Ops()
+            stored = {**graph.constants, **dict(zip(graph.inputs, arguments))}
+            views = {name: View.of(value, graph.types[name].shape) for name, value in stored.items()}
+            for node in graph.nodes:
+                with located(node.name):
+                    for name, result in zip(node.outputs, _results(ops, graph, node, views)):
+                        views[name] = result.reshaped(graph.types[name].shape)
+            func.return_([_output(ops, graph, name, views[name]) for name in graph.outputs])
+            _erase_unused(ir.InsertionPoint.current.block)
+        module.operation.verify()
+    return module
+
+
+def _results(ops: Ops, graph: Graph, node: Node, views: Mapping[str, View]) -> list[View]:
+    inputs = [views[name] for name in node.inputs]
+    types = [graph.types[name] for name in node.outputs]
+    if all(x.is_constant for x in inputs) and all(output.size <= _MAX_FOLDED_ELEMENTS for output in types):
+        folded = fold(node, [x.row_major(ops, x.dims) for x in inputs])
+        if folded is not None:
+            return [
+                View.of(value.reshape(output.shape), output.shape) for value, output in zip(folded, types)
+            ]
+    results = EMITTERS[node.op](ops, *inputs, **node.attributes)
+    return results if isinstance(results, list) else [results]
+
+
+def _output(ops: Ops, graph: Graph, name: str, view: View) -> ir.Value:
+    with located(next((node.name for node in graph.nodes if name in node.outputs), name)):
+        return ops.value(view.row_major(ops, graph.types[name].shape))
+
+
+def _with_padding_absorbed(graph: Graph) -> Graph:
+    """A convolution takes over the zeros of a padding layer before it."""
+    paddings = {
+        node.outputs[0]: node
+        for node in graph.nodes
+        if node.op == "general_padding" and not node.attributes["reflects"] and node.attributes["value"] == 0
+    }
+
+    def absorbing(node: Node) -> Node:
+        before = paddings.get(node.inputs[0]) if node.op == "convolution" else None
+        if before is None:
+            return node
+        padding = np.add(node.attributes["padding"], before.attributes["padding"]).tolist()
+        return replace(node, inputs=before.inputs, attributes={**node.attributes, "padding": padding})
+
+    return replace(graph, nodes=tuple(map(absorbing, graph.nodes)))
+
+
+def _erase_unused(block: ir.Block) -> None:
+    """Views, merged clamps and unread results of a layer leave ops behind."""
+    for op in reversed(list(block.operations)):
+        if len(op.results) and not any(next(iter(result.uses), None) for result in op.results):
+            op.erase()

@@ -1,0 +1,110 @@
+"""Layers that only move values, in TOSA."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....core.graph import Shape
+from ...writer.ops import I32, Operand, Ops, replaced, shape_of
+from ...writer.views import Layout, View
+from ..rules.layer import H, W
+
+
+def unchanged(ops: Ops, x: View) -> View:
+    return x
+
+
+def reshape(ops: Ops, x: View, *, dims: Shape, order: Shape) -> View:
+    return (
+        x.transposed(ops, order)
+        .reshaped([dims[axis] for axis in order])
+        .transposed(ops, np.argsort(order).tolist())
+    )
+
+
+def transpose(ops: Ops, x: View, *, axes: Shape) -> View:
+    return x.transposed(ops, axes)
+
+
+def concatenate(ops: Ops, *inputs: View, axis: int) -> View:
+    dims = replaced(inputs[0].dims, axis, sum(x.dims[axis] for x in inputs))
+    layout = Layout(ops, inputs, dims, also=[axis])
+    return layout.view(ops.concat([layout.place(x) for x in inputs], layout.position(axis)))
+
+
+def take_parts(ops: Ops, x: View, *, parts: Sequence[Sequence[range]]) -> list[View]:
+    layout = Layout(ops, [x], x.dims)
+    results = []
+    for part in parts:
+        result = layout.place(x)
+        for axis, indices in enumerate(part):
+            if x.dims[axis] > 1:
+                result = take_range(ops, result, layout.position(axis), indices)
+        results.append(layout.view(result))
+    return results
+
+
+def take_range(ops: Ops, x: Operand, axis: int, indices: range) -> Operand:
+    if indices.step < 0:
+        return ops.reverse(take_range(ops, x, axis, indices[::-1]), axis)
+    count, step = len(indices), indices.step if len(indices) > 1 else 1
+    x = ops.slice(x, axis, indices.start, (count - 1) * step + 1)
+    if step == 1:
+        return x
+    # TOSA has no stride. Cut into rows of `step`, the wanted elements are the first column.
+    shape = shape_of(x)
+    rows = ops.reshape(
+        ops.pad(x, {axis: (0, step - 1)}),
+        (math.prod(shape[:axis]) * count, step, math.prod(shape[axis + 1 :])),
+    )
+    return ops.reshape(ops.slice(rows, 1, 0, 1), replaced(shape, axis, count))
+
+
+def pad(ops: Ops, x: View, *, padding: Sequence[tuple[int, int]], reflects: bool, value: float) -> View:
+    layout = Layout(ops, [x], x.dims, also=[axis for axis, pads in zip((H, W), padding) if any(pads)])
+    widths = {layout.position(axis): pads for axis, pads in zip((H, W), padding) if any(pads)}
+    result = layout.place(x)
+    if not reflects:
+        return layout.view(ops.pad(result, widths, value))
+    for axis, (before, after) in widths.items():
+        last = shape_of(result)[axis] - 1
+        parts = range(before, 0, -1), range(last + 1), range(last - 1, last - 1 - after, -1)
+        result = ops.concat([take_range(ops, result, axis, part) for part in parts if part], axis)
+    return layout.view(result)
+
+
+def index_vector(ops: Ops, indices: View, size: int, allows_negative: bool) -> Operand:
+    """Whole numbers in f32. An invalid index has no right result, but must not reach outside the data."""
+    values = ops.value(indices.row_major(ops, (indices.size,)))
+    whole = ops.pointwise("floor", values)
+    if allows_negative:
+        is_negative = ops.pointwise("greater_equal", -1.0, values)
+        whole = ops.pointwise(
+            "select", is_negative, ops.add(ops.pointwise("ceil", values), float(size)), whole
+        )
+    # A comparison, unlike a clamp, also gets rid of NaN.
+    last = np.float32(size - 1)
+    last = last if int(last) < size else np.nextafter(last, np.float32(0))
+    return ops.pointwise(
+        "select", ops.pointwise("greater", whole, 0.0), ops.clamp(whole, high=float(last)), 0.0
+    )
+
+
+def gather(ops: Ops, x: View, indices: View, *, axis: int, allows_negative: bool) -> View:
+    positions = ops.cast(index_vector(ops, indices, x.dims[axis], allows_negative), I32)
+    layout = Layout(ops, [x], x.dims, also=[axis])
+    return layout.view(ops.take(layout.place(x), positions, layout.position(axis)))
+
+
+def scatter(ops: Ops, x: View, indices: View, updates: View, *, axis: int, allows_negative: bool) -> View:
+    """Each row looks for the last update that names it, since TOSA's SCATTER forbids a repeated index."""
+    size, count = x.dims[axis], indices.size
+    outer, inner = math.prod(x.dims[:axis]), math.prod(x.dims[axis + 1 :])
+    named = ops.reshape(index_vector(ops, indices, size, allows_negative), (1, count))
+    matches = ops.pointwise("equal", named, np.arange(size, dtype=np.float32).reshape(size, 1))
+    latest = ops.reduce("max", ops.pointwise("select", matches, np.arange(count, dtype=np.float32), -1.0), 1)
+    sources = ops.reshape(ops.cast(ops.clamp(latest, 0), I32), (size,))
+    rows = ops.take(updates.row_major(ops, (outer, count, inner)), sources, 1)
+    is_updated = ops.pointwise("greater_equal", ops.reshape(latest, (1, size, 1)), 0.0)
+    return View.of(ops.pointwise("select", is_updated, rows, x.row_major(ops, (outer, size, inner))), x.dims)

@@ -1,0 +1,1 @@
+"""An Espresso network's files, read and checked for form."""

@@ -1,0 +1,1 @@
+"""TOSA files of every format and generation, read into a Document."""

@@ -1,0 +1,94 @@
+"""Stored bytes to arrays."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from ....core.graph import DType, InvalidModel, Shape
+from ....core.system.files import inside
+from .layouts import Generation
+
+
+def decode(data: np.ndarray, generation: Generation, shape: Shape, dtype: DType) -> np.ndarray:
+    """The array has the signless type. `data` may be padded to a multiple of 8 bytes."""
+    count = math.prod(shape)
+    bits = _stored_bits(dtype, generation)
+    size = (count * bits + 7) // 8
+    if not size <= len(data) <= max(size + -size % 8, 8):
+        raise InvalidModel(f"{dtype}{list(shape)} takes {size} bytes, but {len(data)} are stored")
+    return _unpacked(data[:size], bits, dtype.signless)[:count].reshape(shape)
+
+
+def copies_in(data: np.ndarray, generation: Generation, shape: Shape, dtype: DType) -> int:
+    """How many times `data` holds the declared value before its padding, or 0 if it holds other values too.
+
+    ExecuTorch declares a convolution's `weight_zp` with one element, and stores one for each channel.
+    """
+    count, bits = math.prod(shape), _stored_bits(dtype, generation)
+    if count < 1 or len(data) == 1 or 8 * len(data) < 2 * count * bits:
+        return 1
+    units = _unpacked(data, 4, DType.INT4) if bits == 4 else data
+    width, padding = (count, 16) if bits == 4 else (count * bits // 8, 8)
+    is_same = (units[: len(units) // width * width].reshape(-1, width) == units[:width]).all(1)
+    copies = len(is_same) if is_same.all() else int(is_same.argmin())
+    rest = units[copies * width :]
+    if rest.any() or len(rest) >= padding:
+        return 0
+    return 1 if len(data) <= 8 and not data.any() else copies
+
+
+def decode_repeated(data: np.ndarray, generation: Generation, shape: Shape, dtype: DType) -> np.ndarray:
+    """As `decode`, for a tensor whose data may go on to repeat its value."""
+    size = (math.prod(shape) * _stored_bits(dtype, generation) + 7) // 8
+    copies = copies_in(data, generation, shape, dtype)
+    value = decode(data[:size] if copies > 1 else data, generation, shape, dtype)
+    # Values for a few channels fit where the padding should be.
+    if not copies and value.size == 1:
+        raise InvalidModel(f"{dtype}{list(shape)} is one value, but its {len(data)} bytes hold several")
+    return value
+
+
+def _stored_bits(dtype: DType, generation: Generation) -> int:
+    if dtype is DType.BF16 and generation < Generation.RC0:
+        return 32
+    if dtype is DType.SHAPE and generation < Generation.V0_90:
+        return 48
+    return 8 if dtype is DType.BOOL else dtype.bits
+
+
+def _unpacked(data: np.ndarray, bits: int, dtype: DType) -> np.ndarray:
+    if dtype is DType.BOOL:
+        return data != 0
+    if bits == 4:
+        return np.stack([(data << 4).view(np.int8) >> 4, data.view(np.int8) >> 4], axis=1).reshape(-1)
+    if bits == 48:
+        return np.pad(data.reshape(-1, 6), ((0, 0), (2, 0))).view("<i8").reshape(-1) >> 16
+    if dtype is DType.BF16 and bits == 32:
+        return data.view("<f4").astype(dtype.numpy)
+    return np.require(data.view(dtype.numpy), requirements="A")
+
+
+def from_side_file(folder: Path, name: str, shape: Shape, dtype: DType) -> np.ndarray:
+    """A 0.22 constant, which lies beside the graph with integers widened to 32 bits."""
+    path = inside(folder, name)
+    try:
+        # Mapping checks the header's size against the file's before anything is allocated.
+        stored = np.lib.format.open_memmap(path, mode="r")
+    except Exception as error:  # numpy's header parser raises many kinds.
+        raise InvalidModel(f"cannot read the constant's file {name!r}: {error}") from None
+    if stored.size != math.prod(shape) or stored.dtype.kind not in ("f" if dtype.is_float else "biu"):
+        raise InvalidModel(f"{name!r} holds {stored.dtype}{list(stored.shape)}, not {dtype}{list(shape)}")
+    return typed(np.array(stored).reshape(shape), dtype, repr(name))
+
+
+def typed(values: object, dtype: DType, what: str) -> np.ndarray:
+    """Numbers as an array of the signless type. Integers must fit; floats are rounded."""
+    array = np.asarray(values)
+    if not dtype.is_float and array.size:
+        low, high = dtype.range
+        outside = array[(array < low) | (array > high)]
+        if outside.size:
+            raise InvalidModel(f"{what} is {outside.flat[0]}, which does not fit {dtype}")
+    with np.errstate(all="ignore"):
+        return array.astype(dtype.signless.numpy)

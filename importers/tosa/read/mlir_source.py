@@ -1,0 +1,106 @@
+"""MLIR in the `tosa` dialect, as text or bytecode, and TFLite by way of Arm's converter."""
+
+import importlib.util
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
+
+from ....core.graph import InvalidModel, Unsupported
+from ....core.system.processes import workplace
+from ..upgrade.doubles import fold_doubles
+from .document import Document
+from .earlier_mlir import respelled
+from .flatc_json import decode_text
+from .mlir_reader import to_document
+
+# TensorFlow brings its own LLVM and can abort, so it gets a process of its own.
+_CONVERT = """import sys, tosa_converter_for_tflite as converter
+converter.tflite_flatbuffer_to_tosa_mlir(sys.argv[1], sys.argv[2])"""
+# MLIR's parser can crash on a damaged or deeply nested file, so it is tried in another process first.
+_TRY_PARSING = """import sys
+from iree.compiler import ir
+with ir.Context() as context:
+    context.allow_unregistered_dialects = True
+    module = ir.Module.parse(sys.stdin.buffer.read())
+    module.operation.get_asm(large_elements_limit=8, enable_debug_info=True)"""
+
+
+def read_mlir(content: bytes) -> Document:
+    try:
+        return _read(content)
+    except (UnicodeError, RuntimeError) as error:
+        # The bindings raise either one for a name that is not UTF-8.
+        raise InvalidModel(f"the MLIR is damaged: {error}") from None
+
+
+def _read(content: bytes) -> Document:
+    with ir.Context() as context:
+        context.allow_unregistered_dialects = True
+        module, is_earlier = _parse(content if content.startswith(b"ML\xefR") else decode_text(content))
+        functions = [op for op in module.body.operations if op.operation.name == "func.func"]
+        if len(functions) > 1 and not is_earlier:
+            try:
+                PassManager.parse("builtin.module(inline{default-pipeline=''})").run(module.operation)
+            except ir.MLIRError as error:
+                raise Unsupported(f"its functions cannot be inlined: {_first_error(error)}") from None
+        document = to_document(module, is_earlier)
+        fold_doubles(document)
+        return document
+
+
+def _parse(source: str | bytes) -> tuple[ir.Module, bool]:
+    """The module, and whether it had to be read as that of an earlier release."""
+    try:
+        return _parse_safely(source), False
+    except ir.MLIRError as error:
+        failure = _first_error(error)
+    if isinstance(source, str) and (earlier := respelled(source)) != source:
+        try:
+            return _parse_safely(earlier), True
+        except ir.MLIRError as error:
+            failure = max(failure, _first_error(error), key=_progress)
+    raise InvalidModel(f"not valid MLIR: {failure}")
+
+
+def _progress(failure: str) -> tuple[bool, int]:
+    """The reading that got further was the right one. Ops are verified only once all the syntax is read."""
+    line = re.match(r"line (\d+)", failure)
+    return "' op " in failure and "invalid properties" not in failure, int(line[1]) if line else 0
+
+
+def _parse_safely(source: str | bytes) -> ir.Module:
+    content = source if isinstance(source, bytes) else source.encode()
+    with workplace() as place:
+        tried = place.run("MLIR's parser", [sys.executable, "-P", "-c", _TRY_PARSING], content)
+    if tried.returncode not in (0, 1):
+        raise InvalidModel("MLIR's parser crashes on it: it is damaged, or nested too deeply")
+    return ir.Module.parse(source)
+
+
+def _first_error(error: Exception) -> str:
+    lines = str(error).splitlines()
+    first = next((line for line in lines if line.startswith("error: ")), lines[0])
+    return re.sub(r'^error: (?:"-":(\d+):\d+)?', lambda m: f"line {m[1]}" if m[1] else "", first)[:500]
+
+
+def read_tflite(path: Path) -> Document:
+    if importlib.util.find_spec("tosa_converter_for_tflite") is None:
+        raise Unsupported("reading TFLite needs Arm's converter: pip install tosa-converter-for-tflite")
+    with workplace() as place:
+        bytecode = place.folder / "model.mlirbc"
+        command = [sys.executable, "-P", "-c", _CONVERT, str(path.resolve()), str(bytecode)]
+        done = place.run("the TFLite converter", command)
+        if done.returncode or not bytecode.exists():
+            output = done.stderr.decode(errors="replace")
+            missing = sorted(set(re.findall(r"\btfl\.[a-z]\w*", output)))
+            if missing:
+                raise Unsupported(f"the TFLite converter has no TOSA form for {', '.join(missing)}")
+            cause = (
+                "".join(output.strip().splitlines()[-1:])[:300] or f"it ended with status {done.returncode}"
+            )
+            raise InvalidModel(f"the TFLite converter cannot read it: {cause}")
+        return replace(read_mlir(bytecode.read_bytes()), format="TFLite")

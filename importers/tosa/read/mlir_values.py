@@ -1,0 +1,126 @@
+"""MLIR types and attributes as plain values."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+
+from ....core.graph import DType, InvalidModel, Shape, Unsupported
+from . import constants
+from .document import OpenShape
+from .layouts import Generation
+
+_QUANTISED = re.compile(r"!quant\.\w+<(u?)i?(\d+)")
+_RESOURCE = re.compile(r'("[^"\n]*+"|[\w.$-]++): "0x([0-9A-Fa-f]*+)"')
+# The bindings expose these as buffers. Other types are read from their printed form.
+_BUFFER_TYPES = {DType.INT8, DType.INT16, DType.INT32, DType.INT64, DType.FP16, DType.FP32}
+_INTEGER_ARRAYS = ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr | ir.DenseI16ArrayAttr | ir.DenseI8ArrayAttr
+_ALIGNMENT_DIGITS = 8
+
+Resources = Callable[[], dict[str, str]]
+
+
+def element(spelling: str) -> DType | str:
+    if quantised := _QUANTISED.match(spelling):
+        spelling = f"{quantised[1]}i{quantised[2]}"
+    return DType.from_mlir(spelling.removeprefix("s")) or spelling
+
+
+def tensor_type(found: ir.Type) -> tuple[OpenShape, DType | str]:
+    if isinstance(found, ir.RankedTensorType):
+        return open_shape(found.shape), element(str(found.element_type))
+    if isinstance(found, ir.UnrankedTensorType):
+        return None, element(str(found.element_type))
+    shape = re.fullmatch(r"!tosa\.shape<(\d+)>", str(found))
+    return ((int(shape[1]),), DType.SHAPE) if shape else ((), f"{found} (not a tensor)")
+
+
+def open_shape(sizes: Any) -> OpenShape:
+    return tuple(None if size < 0 else int(size) for size in sizes)
+
+
+def plain(attribute: ir.Attribute) -> Any:
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
+        return attribute.value
+    if isinstance(attribute, _INTEGER_ARRAYS):
+        return tuple(attribute)
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(plain, attribute))
+    if isinstance(attribute, ir.TypeAttr):
+        return element(str(attribute.value))
+    text = str(attribute)
+    enum = re.fullmatch(r"#tosa.*\b([A-Z_]+)>+", text)
+    return enum[1] if enum else text
+
+
+def zero_points(attribute: ir.Attribute) -> dict[str, int]:
+    """The fields of a `quantization_info`."""
+    return {key: int(value) for key, value in re.findall(r"(\w+) = (-?\d+)", str(attribute))}
+
+
+def resources_of(module: ir.Module) -> dict[str, str]:
+    """The bindings cannot read a `dense_resource`, but can print it."""
+    blobs = module.operation.get_asm().partition("dialect_resources")[2]
+    return {match[1]: match[2][_ALIGNMENT_DIGITS:] for match in _RESOURCE.finditer(blobs)}
+
+
+def doubles(attribute: ir.Attribute, resources: Resources, shape: Shape, _: DType) -> np.ndarray:
+    if isinstance(attribute, ir.DenseElementsAttr) and str(attribute.type.element_type) == "f64":
+        return _shaped(np.array(attribute), shape)
+    name = re.match(r"dense_resource<(.*?)> : tensor<[\dx]*f64>", str(attribute))
+    if name is None:
+        raise Unsupported(f"its value is not dense f64: {str(attribute)[:60]}")
+    data = bytes.fromhex(_resource(resources, name[1]))
+    return _shaped(np.frombuffer(data, "<f8", len(data) // 8), shape)
+
+
+def _resource(resources: Resources, name: str) -> str:
+    if name not in resources():
+        raise InvalidModel(f"the file lacks the resource {name}: was it printed with constants elided?")
+    return resources()[name]
+
+
+def elements(attribute: ir.Attribute, resources: Resources, shape: Shape, dtype: DType) -> np.ndarray:
+    if isinstance(attribute, ir.DenseElementsAttr) and dtype.signless in _BUFFER_TYPES:
+        stored = element(str(attribute.type.element_type))
+        if (
+            isinstance(stored, DType)
+            and stored.signless is dtype.signless
+            and "quant" not in str(attribute.type)
+        ):
+            return _shaped(np.array(attribute).view(dtype.signless.numpy), shape)
+    match = re.match(r"(dense|dense_resource)<(.*?)> :", str(attribute), re.DOTALL)
+    if match is None:
+        raise Unsupported(f"its value is not dense: {str(attribute)[:60]}")
+    if match[1] == "dense_resource":
+        return _from_hex(_resource(resources, match[2]), shape, dtype)
+    if match[2].startswith('"0x'):
+        return _from_hex(match[2][3:-1], shape, dtype)
+    values = [_literal(word, dtype) for word in re.findall(r"[^\s,\[\]]+", match[2])]
+    return _shaped(np.array(values).astype(dtype.signless.numpy), shape)
+
+
+def _from_hex(digits: str, shape: Shape, dtype: DType) -> np.ndarray:
+    data = np.frombuffer(bytes.fromhex(digits), np.uint8)
+    if dtype is DType.INT4:
+        return _shaped((data << 4).view(np.int8) >> 4, shape)
+    if dtype is DType.BOOL and len(data) < np.prod(shape):
+        return _shaped(np.unpackbits(data, bitorder="little")[: np.prod(shape)] != 0, shape)
+    return constants.decode(data, Generation.V1_0, shape, dtype)
+
+
+def _literal(word: str, dtype: DType) -> Any:
+    if not dtype.is_float:
+        return word == "true" if word in ("true", "false") else int(word)
+    if word.startswith("0x"):
+        return float(np.array(int(word, 16), f"u{dtype.numpy.itemsize}").view(dtype.numpy))
+    return float(word)
+
+
+def _shaped(values: np.ndarray, shape: Shape) -> np.ndarray:
+    """A single value stands for all."""
+    if values.size not in (1, np.prod(shape)):
+        raise InvalidModel(f"{values.size} values do not fill shape {list(shape)}")
+    return np.broadcast_to(values.reshape(()), shape) if values.size == 1 else values.reshape(shape)

@@ -1,0 +1,1 @@
+"""The type and shape rules of TOSA's operators."""

@@ -1,0 +1,66 @@
+"""What a graph is made of: what lowerdeck lacks, and how much there is to store and to compute."""
+
+import math
+
+from ...core.graph import DType, Graph, InvalidModel, Node
+from .assemble import STRUCTURAL_OPS
+from .read.document import Document, Operator
+from .read.layouts import Generation, enums
+from .rules.operators import CONVOLUTIONS, TYPE_RULES
+from .upgrade import RETIRED_OPS
+
+
+def unsupported_parts(document: Document) -> list[str]:
+    """One line for each operator and element type that lowerdeck lacks."""
+    places: dict[str, list[str]] = {}
+    for operator in document.operators():
+        if operator.op == "UNKNOWN":
+            raise InvalidModel(f"the operator that gives {operator.name!r} has no 'op'")
+        if not any(operator.op in known for known in (TYPE_RULES, STRUCTURAL_OPS, RETIRED_OPS)):
+            places.setdefault(_why_missing(operator), []).append(operator.name)
+    for name, tensor in document.tensors():
+        if tensor.dtype == "UNKNOWN":
+            raise InvalidModel(f"tensor {name!r} has no element type")
+        if isinstance(tensor.dtype, str):
+            places.setdefault(f"element type {tensor.dtype!r} is not supported", []).append(name)
+    return [
+        f"{cause} (at {names[0]!r}{f' and {len(names) - 1} more' * (len(names) > 1)})"
+        for cause, names in places.items()
+    ]
+
+
+def _why_missing(operator: Operator) -> str:
+    if operator.op == "CUSTOM":
+        name = operator.attributes.get("operator_name", operator.attributes.get("identifier", ""))
+        return f"CUSTOM operator {name!r} has no meaning that TOSA defines"
+    if operator.op in enums(Generation.V1_1)["Op"]:
+        return f"operator {operator.op} belongs to the TOSA 1.1 draft, and lowerdeck has those of 1.0"
+    return f"operator {operator.op!r} is not part of TOSA 1.0"
+
+
+def surplus_notes(document: Document) -> tuple[str, ...]:
+    names = [name for name, tensor in document.tensors() if tensor.copies > 1]
+    if not names:
+        return ()
+    place = f"{names[0]!r} and {len(names) - 1} more" if len(names) > 1 else repr(names[0])
+    return (f"constants store more data than their shapes hold; the surplus repeats the value (at {place})",)
+
+
+def parameters(document: Document) -> int:
+    tensors = (tensor for _, tensor in document.tensors() if tensor.read and tensor.dtype is not DType.SHAPE)
+    return sum(math.prod(size or 1 for size in tensor.shape or ()) for tensor in tensors)
+
+
+def multiply_adds(graph: Graph) -> int:
+    """Those of convolutions and MATMUL. Every subgraph counts once."""
+    return sum(_multiply_adds(node, graph) for node in graph.nodes)
+
+
+def _multiply_adds(node: Node, graph: Graph) -> int:
+    if node.op not in CONVOLUTIONS and node.op != "MATMUL":
+        return sum(multiply_adds(value) for value in node.attributes.values() if isinstance(value, Graph))
+    x, weight, result = (graph.types[name] for name in (*node.inputs[:2], node.outputs[0]))
+    if node.op == "MATMUL":
+        return result.size * x.shape[-1]
+    image = x if node.op == "TRANSPOSE_CONV2D" else result
+    return math.prod(image.shape[:-1]) * weight.size

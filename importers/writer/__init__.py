@@ -1,0 +1,1 @@
+"""Writing TOSA, for any importer."""

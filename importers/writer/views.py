@@ -1,0 +1,159 @@
+"""Blobs whose transposes and reshapes are put off until an op needs a certain layout.
+
+Espresso is channels-first and TOSA channels-last. A convolution's result stays as it is and is only
+said to be transposed, so that the next convolution finds it ready and nothing is ever moved.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.graph import Shape
+from ...core.graph.arrays import without_unit_axes
+from ..espresso.read.source import five_axes
+from ..espresso.rules.layer import SEQ, H, K, N, W
+from .ops import Operand, Ops, shape_of
+
+CHANNELS_LAST = (SEQ, N, H, W, K)
+
+
+class Run(NamedTuple):
+    """`size` steps through the stored elements."""
+
+    size: int
+    stride: int
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Walking `runs` as nested loops meets the elements of `stored` in the row-major order of `dims`."""
+
+    stored: Operand
+    dims: Shape
+    runs: tuple[Run, ...]
+
+    @staticmethod
+    def of(stored: Operand, dims: Shape, order: Sequence[int] = (SEQ, N, K, H, W)) -> "View":
+        """`stored` holds the five axes in `order`, whatever shape it has."""
+        dims = five_axes(dims)
+        strides = {
+            axis: math.prod(dims[inner] for inner in order[index + 1 :]) for index, axis in enumerate(order)
+        }
+        return View.walking(stored, dims, [Run(size, strides[axis]) for axis, size in enumerate(dims)])
+
+    @staticmethod
+    def walking(stored: Operand, dims: Shape, runs: Sequence[Run]) -> "View":
+        return View(stored, dims, _merged(runs))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dims)
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.stored, np.ndarray)
+
+    def holding(self, stored: Operand) -> "View":
+        return replace(self, stored=stored)
+
+    def reshaped(self, shape: Sequence[int]) -> "View":
+        return replace(self, dims=five_axes(tuple(shape)))
+
+    def transposed(self, ops: Ops, axes: Sequence[int]) -> "View":
+        moved = [axis for axis in axes if self.dims[axis] > 1]
+        if moved == sorted(moved):
+            return self.reshaped([self.dims[axis] for axis in axes])
+        by_axis = self.runs_by_axis()
+        if by_axis is None:
+            return View.of(self.row_major(ops, self.dims), self.dims).transposed(ops, axes)
+        runs = [run for axis in axes for run in by_axis[axis]]
+        return View.walking(self.stored, tuple(self.dims[axis] for axis in axes), runs)
+
+    def runs_by_axis(self) -> list[list[Run]] | None:
+        """None if an axis ends in the middle of a run."""
+        left = list(reversed(self.runs))
+        by_axis: list[list[Run]] = []
+        for size in self.dims:
+            by_axis.append([])
+            while size > 1:
+                run = left.pop()
+                if run.size > size and run.size % size == 0:
+                    left.append(Run(run.size // size, run.stride))
+                    run = Run(size, run.stride * run.size // size)
+                if size % run.size:
+                    return None
+                by_axis[-1].append(run)
+                size //= run.size
+        return by_axis
+
+    def order(self) -> Shape:
+        """The order of axes that is nearest to how they are stored. Those of size 1 come first."""
+        by_axis = self.runs_by_axis() or [[] for _ in self.dims]
+        return tuple(
+            sorted(
+                range(len(self.dims)),
+                key=lambda axis: -by_axis[axis][0].stride if by_axis[axis] else -math.inf,
+            )
+        )
+
+    def row_major(self, ops: Ops, shape: Sequence[int]) -> Operand:
+        """The elements in row-major order, in any shape of the right size."""
+        if len(self.runs) <= 1:
+            return ops.reshape(self.stored, shape)
+        stored_runs = sorted(self.runs, key=lambda run: -run.stride)
+        stored = ops.reshape(self.stored, [run.size for run in stored_runs])
+        return ops.reshape(ops.transpose(stored, [stored_runs.index(run) for run in self.runs]), shape)
+
+    def arranged(self, ops: Ops, order: Sequence[int], shape: Sequence[int] | None = None) -> Operand:
+        moved = self.transposed(ops, order)
+        return moved.row_major(ops, shape or moved.dims)
+
+    def images(self, ops: Ops) -> Operand:
+        """As TOSA's [batch, height, width, channels]."""
+        seq, n, k, h, w = self.dims
+        return self.arranged(ops, CHANNELS_LAST, (seq * n, h, w, k))
+
+    def with_images(self, images: Operand) -> "View":
+        _, h, w, k = shape_of(images)
+        return View.of(images, (*self.dims[:K], k, h, w), CHANNELS_LAST)
+
+
+class Layout:
+    """One arrangement for the operands of an op: that of the operand which would cost most to move."""
+
+    def __init__(self, ops: Ops, views: Sequence[View], dims: Shape, also: Sequence[int] = ()) -> None:
+        """`dims` are the largest sizes among operands and result. Axes in `also` exist even at size 1."""
+        lead = max(views, key=lambda view: (not view.is_constant, view.size, len(view.runs)))
+        self._ops = ops
+        self._order = lead.order()
+        self._axes: list[int | None] = [axis for axis in self._order if dims[axis] > 1 or axis in also]
+        # With the very shape of the leading operand, no reshape comes between it and the op.
+        sizes = tuple(lead.dims[axis] for axis in self._axes if axis is not None)
+        if without_unit_axes(shape_of(lead.stored)) == sizes:
+            axes = iter(self._axes)
+            self._axes = [None if size == 1 else next(axes) for size in shape_of(lead.stored)]
+
+    def position(self, axis: int) -> int:
+        return self._axes.index(axis)
+
+    def place(self, view: View) -> Operand:
+        shape = [1 if axis is None else view.dims[axis] for axis in self._axes]
+        return view.arranged(self._ops, self._order, shape or [1])
+
+    def view(self, stored: Operand) -> View:
+        sizes = dict(zip(self._axes, shape_of(stored)))
+        return View.of(stored, tuple(sizes.get(axis, 1) for axis in range(len(self._order))), self._order)
+
+
+def _merged(runs: Sequence[Run]) -> tuple[Run, ...]:
+    merged: list[Run] = []
+    for run in runs:
+        if run.size == 1:
+            continue
+        if merged and merged[-1].stride == run.size * run.stride:
+            run = Run(merged.pop().size * run.size, run.stride)
+        merged.append(run)
+    return tuple(merged)
