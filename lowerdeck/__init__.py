@@ -3,7 +3,7 @@
 The names below are the public interface. Every subpackage, and every name with an underscore, is internal.
 """
 
-from ._check import Report, check
+from ._checking.check import Report, check
 from ._compile import compile
 from ._model import Model, load
 from .core.graph import Error

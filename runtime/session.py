@@ -12,13 +12,13 @@ import numpy as np
 from ..core.graph import BackendError, InvalidInput, TensorSpec
 from ..core.graph.signature import STANDING_ENTRY
 from .artifact import Artifact, read_artifact
-from .device_arrays import DeviceArray, on_device
+from .calls.device_arrays import DeviceArray, on_device
+from .calls.gpu import GpuCall
+from .calls.host import HostCall
+from .calls.threaded_context import ThreadedContext
+from .calls.transfers import DEVICE_ERRORS, argument_list
 from .devices import device_for, immortal, open_device, usable_cores, vm_instance
 from .forks import follow_forks
-from .gpu_call import GpuCall
-from .host_call import HostCall
-from .threaded_context import ThreadedContext
-from .transfers import DEVICE_ERRORS, argument_list
 
 # A thread pays for its waking only with about this many multiply-adds to do.
 _WORK_PER_THREAD = 25_000_000

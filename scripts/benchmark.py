@@ -19,9 +19,9 @@ from benchmark_cases import Case, all_cases
 from benchmark_peers import fma_peak, peak_memory, stock_iree
 
 import lowerdeck
+from lowerdeck._bench.timing import measure
 from lowerdeck._cli.output import print_table
 from lowerdeck._compile import compile_with
-from lowerdeck._timing import measure
 
 
 def _is_right(case: Case, contestant: str, results: Any) -> bool:

@@ -12,7 +12,7 @@ from iree.compiler import CompilerToolError, compile_str
 from iree.compiler.dialects import func
 
 import lowerdeck
-from lowerdeck._timing import measure
+from lowerdeck._bench.timing import measure
 from lowerdeck.core.graph import DType, Signature, TensorSpec
 from lowerdeck.importers.writer.module import main_function, new_module
 from lowerdeck.pipelines.compile import CompileOptions, describe_artifact, to_bytecode

@@ -18,11 +18,11 @@ import numpy as np
 from gpu_workloads import WORKLOADS, write_network
 
 import lowerdeck
+from lowerdeck._bench.timing import measure
 from lowerdeck._bundle import replay
 from lowerdeck._bundle.manifest import REPORT, Bundle, read_bundle
 from lowerdeck._bundle.writing import BundleWriter
-from lowerdeck._random_inputs import random_inputs
-from lowerdeck._timing import measure
+from lowerdeck._data.random_inputs import random_inputs
 
 _MOST_BYTES = 40_000_000
 _TARGETS = ("cuda:sm_80", "vulkan:ampere")

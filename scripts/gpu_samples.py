@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 import lowerdeck
-from lowerdeck._compare import float_tolerance
+from lowerdeck._checking.compare import float_tolerance
 from lowerdeck._conformance.batch import Prepared, Settings, prepare
 from lowerdeck._conformance.cases import Case, find_cases
 from lowerdeck._conformance.merging import merge, merged_name
 from lowerdeck._conformance.scheduling import BATCH_TESTS
-from lowerdeck._random_inputs import random_inputs
+from lowerdeck._data.random_inputs import random_inputs
 
 Sample = tuple[str, lowerdeck.Model, dict[str, np.ndarray]]
 _MODELS = ("tosa/*/test.json", "espresso/*/model.mlmodelc", "models/*/model.tosa")

@@ -21,7 +21,7 @@ from agreement import agrees
 import lowerdeck
 from lowerdeck._compile import compile_with
 from lowerdeck._conformance.merging import merge
-from lowerdeck._random_inputs import random_inputs
+from lowerdeck._data.random_inputs import random_inputs
 from lowerdeck.core.graph import DType, Graph, Network, Node, Signature, TensorSpec, TensorType
 from lowerdeck.pipelines.compile import to_bytecode
 

@@ -20,7 +20,7 @@ python - "$venv/picture.gif" <<'END'
 import sys
 from pathlib import Path
 
-from lowerdeck._images import Picture
+from lowerdeck._data.images import Picture
 from lowerdeck.core.graph import DType, TensorSpec
 
 Picture(Path(sys.argv[1])).as_input(TensorSpec("x", (1, 4, 6, 3), DType.FP32))

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from .._compare import Bound
-from .._tensor_files import parse_arrays
+from .._checking.compare import Bound
+from .._data.tensor_files import parse_arrays
 from ..core.graph import InvalidInput, TensorSpec, Unsupported
 from ..core.graph.arrays import reinterpret_raw_bits
 from ..core.graph.errors import blaming

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from .._compare import Bound, Comparison, compare
-from .._timing import ROUNDS, measure
+from .._bench.timing import ROUNDS, measure
+from .._checking.compare import Bound, Comparison, compare
 from ..core.graph import Error, InvalidInput, NoDevice
 from ..runtime.artifact import Artifact
 from ..runtime.devices import device_for

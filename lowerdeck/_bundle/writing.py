@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._bounds import Reference, call_count
-from .._compare import is_wide
+from .._checking.bounds import Reference, call_count
+from .._checking.compare import is_wide
 from .._compile import compile_with
+from .._data.random_inputs import inputs_of_calls
 from .._model import Model
-from .._random_inputs import inputs_of_calls
 from ..core.graph import InvalidInput, UndefinedResult
 from ..core.graph.arrays import fit_inputs
 from ..core.system.files import make_folder, write_atomically

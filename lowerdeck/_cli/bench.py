@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from .._bench.profile import Profile, profile_model
+from .._bench.timing import Latency, measure
+from .._data.random_inputs import random_inputs
 from .._model import read_model
-from .._profile import Profile, profile_model
-from .._random_inputs import random_inputs
-from .._timing import Latency, measure
 from ..core.graph import InvalidInput
 from ..runtime.session import Session
 from . import options

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from .._bounds import ORACLE
-from .._check import CheckOptions, Report, check_with
-from .._compare import Tolerance
-from .._html_report import html_report
+from .._checking.bounds import ORACLE
+from .._checking.check import CheckOptions, Report, check_with
+from .._checking.compare import Tolerance
+from .._checking.html_report import html_report
 from .._model import read_model
 from ..core.graph import Error, UndefinedResult
 from ..core.system.files import write_atomically

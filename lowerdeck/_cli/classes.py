@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._images import class_count, read_labels, top_classes
+from .._data.images import class_count, read_labels, top_classes
 from ..core.graph import InvalidInput, TensorSpec
 from .output import print_table, say
 

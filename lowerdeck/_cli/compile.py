@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from .._checking.reproducer import reproducing_failures
 from .._compile import compile_with
 from .._model import read_model
-from .._reproducer import reproducing_failures
 from ..core.system.files import write_atomically
 from ..runtime.devices import remarks_on
 from . import options

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..core.targets.gpus import VULKAN_FEATURES, ptx_level
 from ..runtime.devices import KINDS, Device, all_devices_of, devices_of, resolve_target, why_no_device
-from ..runtime.probes import CudaFacts, VulkanFacts
+from ..runtime.devices.probes import CudaFacts, VulkanFacts
 from . import options
 from .output import print_json, print_table, say
 

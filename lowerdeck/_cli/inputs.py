@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .._images import Picture, is_image_file, takes_image
-from .._tensor_files import read_arrays
+from .._data.images import Picture, is_image_file, takes_image
+from .._data.tensor_files import read_arrays
 from ..core.graph import DType, InvalidInput, Shape, TensorSpec
 from .output import note
 

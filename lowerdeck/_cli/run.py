@@ -7,10 +7,10 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from .._check import ORACLE
-from .._images import encode_png, takes_image
-from .._random_inputs import random_inputs
-from .._tensor_files import write_arrays
+from .._checking.check import ORACLE
+from .._data.images import encode_png, takes_image
+from .._data.random_inputs import random_inputs
+from .._data.tensor_files import write_arrays
 from ..core.graph import InvalidInput, TensorSpec
 from ..core.system.files import write_atomically
 from ..runtime.session import Session

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._check import ORACLE
+from .._checking.check import ORACLE
 from .._compile import compile_with
 from .._model import Model, read_model
 from ..core.graph import InvalidInput, LoadOptions, Signature

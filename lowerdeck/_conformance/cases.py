@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._tensor_files import read_arrays
+from .._data.tensor_files import read_arrays
 from ..core.graph import InvalidInput, TensorSpec
 from ..core.graph.arrays import fit_array
 from ..core.system.files import inside

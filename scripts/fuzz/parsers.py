@@ -13,8 +13,8 @@ import lzfse
 import numpy as np
 
 import lowerdeck
+from lowerdeck._data.tensor_files import read_arrays
 from lowerdeck._model import survey_model
-from lowerdeck._tensor_files import read_arrays
 from lowerdeck.core.graph import LoadOptions
 
 MOST_BYTES = 48 << 10

@@ -6,7 +6,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import lowerdeck
-from lowerdeck._random_inputs import random_inputs
+from lowerdeck._data.random_inputs import random_inputs
 from lowerdeck.oracle.jitter import Jitter
 from support.environment import EXAMPLES
 from support.tosa_graphs import GraphBuilder

@@ -7,8 +7,8 @@ import pytest
 from iree.compiler import ir
 
 import lowerdeck
-from lowerdeck._check import CheckOptions, check_with
-from lowerdeck._random_inputs import inputs_of_calls, random_inputs
+from lowerdeck._checking.check import CheckOptions, check_with
+from lowerdeck._data.random_inputs import inputs_of_calls, random_inputs
 from lowerdeck.pipelines.ir.ops import operations
 from support.faults import run_reproducer
 from support.tools import command

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck._bounds import Reference
-from lowerdeck._check import CheckOptions, check_with
-from lowerdeck._localise import Fault, Part, Trial
-from lowerdeck._localise.parts import Cutter
-from lowerdeck._localise.search import around, narrowest
-from lowerdeck._reproducer import write_reproducer
+from lowerdeck._checking.bounds import Reference
+from lowerdeck._checking.check import CheckOptions, check_with
+from lowerdeck._checking.localise import Fault, Part, Trial
+from lowerdeck._checking.localise.parts import Cutter
+from lowerdeck._checking.localise.search import around, narrowest
+from lowerdeck._checking.reproducer import write_reproducer
 from lowerdeck.pipelines.arithmetic.pointwise import RULES
 from support.devices import need_kernels
 from support.faults import run_reproducer
@@ -250,7 +250,7 @@ def test_a_fault_within_wide_bounds_is_found_by_a_closer_look(faults, is_fused):
 
 @pytest.mark.slow
 def test_ops_that_are_all_right_outweigh_a_bound_that_is_too_narrow(faults, monkeypatch):
-    monkeypatch.setattr("lowerdeck._bounds._RUNS", [])
+    monkeypatch.setattr("lowerdeck._checking.bounds._RUNS", [])
     faults.flip("nudged", 0)
     g = GraphBuilder()
     x = g.op("ADD", g.input(RANDOM.uniform(1, 2, 32).astype(np.float32)), np.float32([1000]), name="nudged")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck._check import CheckOptions, check_with
+from lowerdeck._checking.check import CheckOptions, check_with
 from support.devices import need_kernels
 from support.environment import sample
 from support.faults import run_reproducer

@@ -10,8 +10,8 @@ import pytest
 from iree.compiler import ir
 
 import lowerdeck
-from lowerdeck._charts import heat_map, histogram
-from lowerdeck._compare import Bound, Exhibit, compare
+from lowerdeck._checking.charts import heat_map, histogram
+from lowerdeck._checking.compare import Bound, Exhibit, compare
 from lowerdeck.core.graph import DType
 from support.faults import run_reproducer
 from support.tools import command

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck._random_inputs import random_inputs
+from lowerdeck._data.random_inputs import random_inputs
 from lowerdeck.pipelines.arithmetic import pointwise
 from support.environment import EXAMPLES, ROOT, sample
 from support.tools import assert_same, command

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck._tensor_files import write_arrays
+from lowerdeck._data.tensor_files import write_arrays
 from lowerdeck.core.system.files import write_atomically
 from support.environment import EXAMPLES
 from support.tools import command

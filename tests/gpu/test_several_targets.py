@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck._random_inputs import random_inputs
+from lowerdeck._data.random_inputs import random_inputs
 from lowerdeck.core.graph import InvalidInput, NoDevice
 from lowerdeck.runtime.devices import devices_of, resolve_target
 from support.devices import need_vulkan

@@ -10,8 +10,8 @@ import pytest
 
 from lowerdeck.core.graph import NoDevice
 from lowerdeck.core.targets.gpus import Gpu
-from lowerdeck.runtime import chips, devices, probes
-from lowerdeck.runtime.devices import device_for, devices_of, resolve_target
+from lowerdeck.runtime import devices
+from lowerdeck.runtime.devices import chips, device_for, devices_of, probes, resolve_target
 from support.devices import need_tool, need_vulkan
 from support.environment import EXAMPLES
 from support.tools import command
@@ -195,7 +195,7 @@ def test_lavapipe_is_closed_after_its_last_array(tmp_path):
         pytest.skip("only a software device is closed")
     program = """
 import sys, threading, numpy as np, lowerdeck
-from lowerdeck._random_inputs import random_inputs
+from lowerdeck._data.random_inputs import random_inputs
 from lowerdeck.runtime.devices import _open_gpus
 
 def settle():

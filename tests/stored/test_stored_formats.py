@@ -10,7 +10,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck._bundle.manifest import BUNDLE_FORMAT
-from lowerdeck._random_inputs import random_inputs
+from lowerdeck._data.random_inputs import random_inputs
 from lowerdeck.core.graph.signature import ARTIFACT_FORMAT
 from support.devices import need_vulkan
 from support.environment import EXAMPLES

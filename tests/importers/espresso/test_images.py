@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from lowerdeck._cli.inputs import ArrayFiles
-from lowerdeck._images import Picture, encode_png, read_labels, top_classes
+from lowerdeck._data.images import Picture, encode_png, read_labels, top_classes
 from lowerdeck.core.graph import DType, InvalidInput, TensorSpec, Unsupported
 from support.espresso_nets import Net, array_feature, describe, image_feature
 

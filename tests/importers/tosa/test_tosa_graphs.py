@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck._random_inputs import random_inputs
+from lowerdeck._data.random_inputs import random_inputs
 from lowerdeck.core.graph import InvalidModel, LoadOptions, Unsupported
 from lowerdeck.importers import tosa
 from lowerdeck.importers.tosa.assemble import STRUCTURAL_OPS

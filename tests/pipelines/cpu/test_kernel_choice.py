@@ -8,8 +8,8 @@ import pytest
 from iree.compiler import ir
 
 import lowerdeck
+from lowerdeck._bench.profile import profile_model
 from lowerdeck._compile import compile_with
-from lowerdeck._profile import profile_model
 from lowerdeck.pipelines.compile import CompileOptions, lower
 from lowerdeck.pipelines.cpu import generate
 from lowerdeck.pipelines.cpu.isa import ISAS

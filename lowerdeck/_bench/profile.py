@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ._compile import compile_with
-from ._model import Model
-from .core.graph import Unsupported
-from .runtime.session import Session
+from .._compile import compile_with
+from .._model import Model
+from ..core.graph import Unsupported
+from ..runtime.session import Session
 
 _FEWEST_RUNS = 5
 _MOST_RUNS = 2000

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import iree.runtime as iree
 import numpy as np
 
-from ..core.graph import DType, TensorSpec
+from ...core.graph import DType, TensorSpec
 
 DEVICE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 _ELEMENT_TYPES = {

@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ._compare import Bound, Exhibit, distances
-from ._localise import Step
-from .core.graph import DType
-from .core.system.text import printable
+from ..core.graph import DType
+from ..core.system.text import printable
+from .compare import Bound, Exhibit, distances
+from .localise import Step
 
 _MOST_CELLS = 256
 _MOST_BARS = 41

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from .._bounds import Reference
-from .._model import Model
-from ..core.graph import Node, Variable
-from ..core.graph.cutting import touches_state
+from ..._model import Model
+from ...core.graph import Node, Variable
+from ...core.graph.cutting import touches_state
+from ..bounds import Reference
 from .fault import Fault
 from .parts import Part
 from .trials import Bench, Trial

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .core.graph import InvalidInput, TensorSpec
+from ..core.graph import InvalidInput, TensorSpec
 
 
 def random_inputs(specs: Sequence[TensorSpec], seed: int = 0) -> dict[str, np.ndarray]:

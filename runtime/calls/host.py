@@ -9,8 +9,8 @@ from typing import Any
 import iree.runtime as iree
 import numpy as np
 
-from ..core.graph import Signature, TensorSpec
-from ..core.graph.arrays import check_values, fit_inputs, has_narrower_range
+from ...core.graph import Signature, TensorSpec
+from ...core.graph.arrays import check_values, fit_inputs, has_narrower_range
 from .transfers import argument_list, bytes_of, element_type
 
 # IREE's CPU code assumes this of every buffer, and crashes on one that is imported without it.

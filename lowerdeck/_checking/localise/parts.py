@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._compare import float_tolerance, is_saturated
-from .._model import Model
-from ..core.graph import DType, Graph, Network, Node, Signature, TensorSpec, UndefinedResult
-from ..core.graph.arrays import fit_inputs
-from ..core.graph.cutting import cut, nested_graphs, touches_state
+from ..._model import Model
+from ...core.graph import DType, Graph, Network, Node, Signature, TensorSpec, UndefinedResult
+from ...core.graph.arrays import fit_inputs
+from ...core.graph.cutting import cut, nested_graphs, touches_state
+from ..compare import float_tolerance, is_saturated
 
 Values = Mapping[str, np.ndarray]
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from .core.graph import DType, Graph, InvalidInput, TensorSpec
-from .core.graph.arrays import reinterpret_raw_bits, without_unit_axes
-from .core.graph.cutting import nested_graphs
+from ..core.graph import DType, Graph, InvalidInput, TensorSpec
+from ..core.graph.arrays import reinterpret_raw_bits, without_unit_axes
+from ..core.graph.cutting import nested_graphs
 
 # What a few ops' rounding comes to, as a share of a value: for f32, and in steps of a 16-bit type.
 _USUAL_F32_ERROR, _USUAL_STEPS = 1e-4, 4

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from ._bounds import ANY_RUNTIME, ORACLE, Arrays, Reference, call_count
-from ._compare import Bound, Comparison, Exhibit, Tolerance, compare, distances, fits, reinterpret_expected
-from ._compile import compile_with
-from ._inquiry import Inquiry, rounding_note
-from ._localise import Bench, Fault, Step
-from ._model import Model
-from ._random_inputs import inputs_of_calls
-from ._reproducer import reproducing_failures, write_reproducer
-from .core.graph import InvalidInput, TensorSpec, UndefinedResult
-from .core.graph.arrays import without_unit_axes
-from .runtime.devices import device_for, resolve_target
-from .runtime.session import Session
+from .._compile import compile_with
+from .._data.random_inputs import inputs_of_calls
+from .._model import Model
+from ..core.graph import InvalidInput, TensorSpec, UndefinedResult
+from ..core.graph.arrays import without_unit_axes
+from ..runtime.devices import device_for, resolve_target
+from ..runtime.session import Session
+from .bounds import ANY_RUNTIME, ORACLE, Arrays, Reference, call_count
+from .compare import Bound, Comparison, Exhibit, Tolerance, compare, distances, fits, reinterpret_expected
+from .inquiry import Inquiry, rounding_note
+from .localise import Bench, Fault, Step
+from .reproducer import reproducing_failures, write_reproducer
 
 EXPECTED = "expected"
 _ONLY_EXPECTED_DIFFERS = (

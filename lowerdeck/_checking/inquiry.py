@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ._bounds import ORACLE, Arrays, Reference
-from ._compare import (
+from ..core.graph import TensorSpec
+from .bounds import ORACLE, Arrays, Reference
+from .compare import (
     Bound,
     Exhibit,
     beyond,
@@ -17,9 +18,8 @@ from ._compare import (
     is_saturated,
     usual_error,
 )
-from ._localise import Bench, Fault, Part, Search, Step, Trial, growth
-from ._localise.calls import call_at_fault, fault_across_calls, single_call
-from .core.graph import TensorSpec
+from .localise import Bench, Fault, Part, Search, Step, Trial, growth
+from .localise.calls import call_at_fault, fault_across_calls, single_call
 
 # A comparison says little once this share of the elements is off by this share of their values, and passes.
 _LOOSE = 0.1

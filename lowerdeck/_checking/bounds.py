@@ -8,11 +8,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ._compare import Bound, Exhibit, Tolerance, compare, distances, finite_sizes, fits
-from ._model import Model
-from .core.graph import DType, InvalidInput, TensorSpec, UndefinedResult
-from .core.graph.cutting import nested_graphs, touches_state
-from .oracle.jitter import Arithmetic, Jitter
+from .._model import Model
+from ..core.graph import DType, InvalidInput, TensorSpec, UndefinedResult
+from ..core.graph.cutting import nested_graphs, touches_state
+from ..oracle.jitter import Arithmetic, Jitter
+from .compare import Bound, Exhibit, Tolerance, compare, distances, finite_sizes, fits
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from ._bounds import ORACLE
-from ._charts import error_plot, escaped, heat_map, histogram
-from ._check import Report
-from ._localise.fault import Fault, attribute_line, signature_line
-from .core.graph import Error
+from ..core.graph import Error
+from .bounds import ORACLE
+from .charts import error_plot, escaped, heat_map, histogram
+from .check import Report
+from .localise.fault import Fault, attribute_line, signature_line
 
 _MOST_OPS_LISTED = 40
 _HEAD = """<!DOCTYPE html>

@@ -1,6 +1,6 @@
 """From what a GPU says of itself to its target, and back: whether it runs a given target."""
 
-from ..core.targets.gpus import (
+from ...core.targets.gpus import (
     CUDA_RELEASES,
     PTX_VERSIONS,
     VULKAN_CHIPS,

@@ -8,8 +8,8 @@ from typing import Any
 
 import iree.runtime as iree
 
-from ..core.graph import Signature
-from ..core.graph.arrays import fit_inputs
+from ...core.graph import Signature
+from ...core.graph.arrays import fit_inputs
 from .transfers import Copier, Staging, argument_list, device_view
 
 

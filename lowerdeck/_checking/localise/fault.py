@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..core.graph import Graph, Node
+from ...core.graph import Graph, Node
 from .trials import Trial
 
 Kind = Literal["op", "together", "calls", "rounding", "failure", "unknown"]

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from .._compare import distances
-from ..core.graph import BackendError, Error, Unsupported
-from ..core.system.processes import TimedOut
+from ...core.graph import BackendError, Error, Unsupported
+from ...core.system.processes import TimedOut
+from ..compare import distances
 from .fault import Fault
 from .parts import Cutter, Part, Values
 from .search import around, narrowest

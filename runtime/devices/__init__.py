@@ -14,9 +14,9 @@ import iree.runtime as iree
 from iree.runtime import _binding
 from numpy._core._multiarray_umath import __cpu_features__
 
-from ..core.graph import BackendError, InvalidInput, NoDevice
-from ..core.targets.cpus import CPU_LEVELS
-from ..core.targets.gpus import LAVAPIPE_LOOP_LIMIT, ptx_level
+from ...core.graph import BackendError, InvalidInput, NoDevice
+from ...core.targets.cpus import CPU_LEVELS
+from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT, ptx_level
 from . import chips, probes
 
 KINDS = ("cpu", "vulkan", "cuda")

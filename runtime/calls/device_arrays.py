@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import iree.runtime as iree
 import numpy as np
 
-from ..core.graph import BackendError, DType, InvalidInput, TensorSpec, Unsupported
-from ..core.graph.arrays import fit_inputs, has_narrower_range
-from .devices import Device, immortal
-from .probes import finish_cuda_work
+from ...core.graph import BackendError, DType, InvalidInput, TensorSpec, Unsupported
+from ...core.graph.arrays import fit_inputs, has_narrower_range
+from ..devices import Device, immortal
+from ..devices.probes import finish_cuda_work
 from .transfers import DEVICE_ERRORS, Copier, device_view, download, element_type, upload
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
 # Values of DLDeviceType.
 _DLPACK_TYPES = {"cpu": 1, "cuda": 2, "vulkan": 7}

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ._compare import Exhibit, Tolerance, distances, finite_sizes
-from ._compile import compile_flags, compile_with, lowered_text
-from ._localise import Bench, Fault, Part, Search, Trial
-from ._model import Model
-from ._random_inputs import random_inputs
-from ._tensor_files import archive_bytes
-from .core.graph import BackendError, DType, TensorSpec
-from .core.graph.arrays import fit_inputs
-from .core.system.files import make_folder, refuse_if_input, write_atomically
-from .core.system.text import one_line, printable
+from .._compile import compile_flags, compile_with, lowered_text
+from .._data.random_inputs import random_inputs
+from .._data.tensor_files import archive_bytes
+from .._model import Model
+from ..core.graph import BackendError, DType, TensorSpec
+from ..core.graph.arrays import fit_inputs
+from ..core.system.files import make_folder, refuse_if_input, write_atomically
+from ..core.system.text import one_line, printable
+from .compare import Exhibit, Tolerance, distances, finite_sizes
+from .localise import Bench, Fault, Part, Search, Trial
 
 _DRIVERS = {"cpu": "local-sync"}
 _RELATIVE_TOLERANCES = (0.0, *(2.0**-power for power in range(2, 22, 2)))

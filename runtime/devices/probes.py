@@ -5,7 +5,7 @@ import struct
 import sys
 from dataclasses import dataclass
 
-from ..core.targets.gpus import Gpu
+from ...core.targets.gpus import Gpu
 
 _VULKAN_LIBRARY = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
 _CUDA_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"

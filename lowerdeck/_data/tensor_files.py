@@ -12,11 +12,11 @@ from tokenize import TokenError
 
 import numpy as np
 
-from .core.graph import DType, InvalidInput
-from .core.graph.errors import blaming
-from .core.system import limits
-from .core.system.files import read_file, write_atomically
-from .core.system.text import decode, parse_json
+from ..core.graph import DType, InvalidInput
+from ..core.graph.errors import blaming
+from ..core.system import limits
+from ..core.system.files import read_file, write_atomically
+from ..core.system.text import decode, parse_json
 
 _DAMAGE = (ValueError, TypeError, EOFError, OverflowError, SyntaxError, TokenError, RuntimeError, LookupError)
 _NPY_MAGIC = b"\x93NUMPY"

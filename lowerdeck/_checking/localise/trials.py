@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._bounds import Reference
-from .._compare import Comparison, Exhibit, Tolerance, beyond, relative_error, usual_error
-from .._compile import compile_with, lowered_text
-from ..core.graph import BackendError, Error, UndefinedResult, Unsupported
-from ..core.graph.cutting import touches_state
-from ..runtime.session import Session
+from ..._compile import compile_with, lowered_text
+from ...core.graph import BackendError, Error, UndefinedResult, Unsupported
+from ...core.graph.cutting import touches_state
+from ...runtime.session import Session
+from ..bounds import Reference
+from ..compare import Comparison, Exhibit, Tolerance, beyond, relative_error, usual_error
 from .parts import Cutter, Part, Values
 
 # Times the usual error: 0.4% in f32, and 1.6% in f16.

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from .core.graph import DType, Error, InvalidInput, TensorSpec, Unsupported
-from .core.graph.arrays import without_unit_axes
-from .core.graph.errors import blaming
-from .core.system.files import read_file
-from .core.system.limits import IMAGE_PIXELS, TEXT_BYTES
-from .core.system.text import decode
+from ..core.graph import DType, Error, InvalidInput, TensorSpec, Unsupported
+from ..core.graph.arrays import without_unit_axes
+from ..core.graph.errors import blaming
+from ..core.system.files import read_file
+from ..core.system.limits import IMAGE_PIXELS, TEXT_BYTES
+from ..core.system.text import decode
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MODE_NAMES = {"L": "gray", "1": "black and white", "P": "a palette", "I;16": "16-bit gray"}

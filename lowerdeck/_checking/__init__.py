@@ -1,0 +1,1 @@
+"""The cross-check, the search for the op at fault, and their reports."""
