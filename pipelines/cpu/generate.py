@@ -54,12 +54,14 @@ def _replace_layers(library: Library) -> None:
 
     def replace_call(call: Op) -> list[ir.Value] | None:
         layer = Op(symbols[call["callee"]])
-        return replace_lstm(library, call, layer) if layer.get("lowerdeck.layer") == "lstm" else None
+        return replace_lstm(library, call, layer) if layer.get("lowerdeck.composite") == "lstm" else None
 
     rewrite(library.module, {"func.call": replace_call})
     everything = [Op(op) for op in operations(library.module.operation) if op.name.startswith("func.")]
     called = {op["callee"] for op in everything if op.name == "func.call"}
-    for function in [op for op in everything if op.get("lowerdeck.layer") and op["sym_name"] not in called]:
+    for function in [
+        op for op in everything if op.get("lowerdeck.composite") and op["sym_name"] not in called
+    ]:
         function.operation.erase()
 
 

@@ -1,11 +1,4 @@
-"""The LSTM: one matrix product for the inputs of all steps, then a call to the recurrence.
-
-The recurrence is a private function with a portable body, marked for a pass to replace with a kernel:
-
-    (gates [T, N, D, 4H], weights [D, H, 4H], h0 [D, N, H], c0 [D, N, H]) -> (y [T, N, D, H], h, c)
-
-Direction 1 runs backwards, and writes step t at t.
-"""
+"""The LSTM: one matrix product for the inputs of all steps, then the composite for the recurrence."""
 
 from collections.abc import Sequence
 
@@ -13,14 +6,13 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, scf, tensor
 
+from ....core.composites import NAME_ATTRIBUTE, Algebra
+from ....core.composites.lstm import GATES, cell_step, gate
 from ....core.graph import Shape, TensorType
 from ...writer.module import tensor_type
 from ...writer.ops import F32, Operand, Ops, real, shape_of
 from ...writer.views import View
 from ..rules.layer import K
-from .pointwise import activate
-
-_HARD_SIGMOID = (0.2, 0.5)
 
 
 def lstm(
@@ -70,7 +62,7 @@ def _recurrence(operands: Sequence[ir.Value], gates: Sequence[str], cell_clip: f
         # Kernels share this namespace, and their names end in an underscore and a number.
         name = f"layer.lstm.{len(module_body.operations) - 1}"
         function = func.FuncOp(name, (types, [_f32(y_shape), *types[2:]]), visibility="private")
-    function.attributes["lowerdeck.layer"] = ir.StringAttr.get("lstm")
+    function.attributes[NAME_ATTRIBUTE] = ir.StringAttr.get("lstm")
     function.attributes["lowerdeck.gates"] = ir.ArrayAttr.get([ir.StringAttr.get(gate) for gate in gates])
     function.attributes["lowerdeck.cell_clip"] = real(cell_clip)
     with ir.InsertionPoint(function.add_entry_block()):
@@ -97,18 +89,22 @@ def _recurrence(operands: Sequence[ir.Value], gates: Sequence[str], cell_clip: f
 def _cell(
     ops: Ops, z: Operand, c: Operand, gates: Sequence[str], cell_clip: float
 ) -> tuple[Operand, Operand]:
-    def gate(x: Operand) -> Operand:
+    algebra = Algebra[Operand](
+        ops.multiply,
+        lambda x, factor, addend: ops.add(ops.multiply(x, factor), addend),
+        ops.clamp,
+        lambda x: ops.pointwise("sigmoid", x),
+        lambda x: ops.pointwise("tanh", x),
+    )
+
+    def opened(x: Operand) -> Operand:
         if len(set(gates)) == 1:
-            return activate(ops, x, gates[0], *_HARD_SIGMOID)
-        return ops.concat(
-            [activate(ops, ops.slice(x, 0, d, 1), name, *_HARD_SIGMOID) for d, name in enumerate(gates)], 0
-        )
+            return gate(algebra, gates[0], x)
+        return ops.concat([gate(algebra, name, ops.slice(x, 0, d, 1)) for d, name in enumerate(gates)], 0)
 
     hidden = shape_of(c)[2]
-    i, f, o, g = (ops.slice(z, 2, index * hidden, hidden) for index in range(4))
-    c = ops.add(ops.multiply(gate(f), c), ops.multiply(gate(i), ops.pointwise("tanh", g)))
-    c = ops.clamp(c, -cell_clip, cell_clip)
-    return ops.multiply(gate(o), ops.pointwise("tanh", c)), c
+    *sums, candidate = (ops.slice(z, 2, index * hidden, hidden) for index in range(GATES))
+    return cell_step(algebra, [*map(opened, sums), algebra.tanh(candidate)], c, cell_clip)
 
 
 def _index(value: int) -> ir.Value:

@@ -1,30 +1,26 @@
 """The LSTM recurrence as one dispatch: a workgroup runs all steps of one direction of one sequence."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from iree.compiler import ir
 
+from ....core.composites.lstm import GATES, cell_step, gate
+from ...arithmetic.algebra import REGISTERS
 from ...ir.control import accumulate, loop, ravel
 from ...ir.numbers import Index, Num, index
 from ...ir.ops import Op, type_of
 from ..blocks import Blocks
 from ..frame import Buffer, Kernel, Library
 
-_GATES = 4
 # Eight sums hide the latency of one. More are taken where they divide the outputs better.
 _VECTORS_IN_FLIGHT = (8, 10, 12)
 
 
-def _tanh(x: Num) -> Num:
-    return x.apply("math.tanh")
-
-
-def _sigmoid(x: Num) -> Num:
-    return _tanh(x * 0.5).fma(0.5, 0.5)
-
-
-_GATE_FUNCTIONS = {"sigmoid": _sigmoid, "hard_sigmoid": lambda x: x.fma(0.2, 0.5).clip(0.0, 1.0)}
+# A sigmoid by way of tanh spares the division.
+_ALGEBRA = replace(REGISTERS, sigmoid=lambda x: REGISTERS.tanh(x * 0.5).fma(0.5, 0.5))
 
 
 def replace_lstm(library: Library, call: Op, layer: Op) -> list[ir.Value] | None:
@@ -42,7 +38,7 @@ def replace_lstm(library: Library, call: Op, layer: Op) -> list[ir.Value] | None
         history, *final = (kernel.output(type_of(result)) for result in call.operation.results)
         # Blocks may overlap, so nothing is updated in place: even and odd steps have their own state.
         states = [kernel.scratch("f32", 2 * hidden) for _ in initial]
-        sums, gates = (kernel.scratch("f32", _GATES * hidden) for _ in range(2))
+        sums, gates = (kernel.scratch("f32", GATES * hidden) for _ in range(2))
         state_start = (direction * batch + sequence) * hidden
         for source, state in zip(initial, states):
             _copy(source.shifted(state_start), state, units)
@@ -51,17 +47,14 @@ def replace_lstm(library: Library, call: Op, layer: Op) -> list[ir.Value] | None
             row = ravel([time, sequence, direction], [steps, batch, directions])
             old_hidden, old_cell = (state.shifted(step % 2 * hidden) for state in states)
             new_hidden, new_cell = (state.shifted((step + 1) % 2 * hidden) for state in states)
-            products.add(inputs.shifted(row * (_GATES * hidden)), old_hidden, sums, direction, step)
+            products.add(inputs.shifted(row * (GATES * hidden)), old_hidden, sums, direction, step)
             # Short loops of independent work, so that the latency of one tanh hides behind the next.
-            _copy(sums, gates, Blocks(3 * hidden, units.width), _GATE_FUNCTIONS[functions.pop()])
-            _copy(sums.shifted(3 * hidden), gates.shifted(3 * hidden), units, _tanh)
+            _copy(sums, gates, Blocks(3 * hidden, units.width), partial(gate, _ALGEBRA, functions.pop()))
+            _copy(sums.shifted(3 * hidden), gates.shifted(3 * hidden), units, _ALGEBRA.tanh)
             with loop(0, units.count) as block:
                 unit, clip = units.start(block), layer["lowerdeck.cell_clip"]
-                entry, forget, output, candidate = (
-                    gates.load(unit + g * hidden, units.width) for g in range(_GATES)
-                )
-                cell = forget.fma(old_cell.load(unit, units.width), entry * candidate).clip(-clip, clip)
-                result = output * _tanh(cell)
+                opened = [gates.load(unit + g * hidden, units.width) for g in range(GATES)]
+                result, cell = cell_step(_ALGEBRA, opened, old_cell.load(unit, units.width), clip)
                 new_cell.store(cell, unit)
                 new_hidden.store(result, unit)
                 history.store(result, row * hidden + unit)

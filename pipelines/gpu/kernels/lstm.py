@@ -2,19 +2,18 @@
 
 from iree.compiler import ir
 
+from ....core.composites.lstm import GATES, cell_step, gate
 from ....core.targets.gpus import LAVAPIPE_LOOP_LIMIT
-from ...arithmetic.transcendental import sigmoid
+from ...arithmetic.algebra import REGISTERS
 from ...ir.control import ceil_div, fold, loop, ravel, unravel, when
 from ...ir.numbers import Index, Num, index, literal
 from ...ir.ops import Op, operations, rewrite, type_of
 from ..shader import Memory, Shader, Shelf
 
-_GATES = 4
 # Beyond this, one multiprocessor reads a step's weights more slowly than all of them take a dispatch.
 _MOST_UNITS = 256
 _UNROLLED = 16
 _WARP = 32
-_GATE_FUNCTIONS = {"sigmoid": sigmoid, "hard_sigmoid": lambda x: (x * 0.2 + 0.5).clip(0.0, 1.0)}
 
 
 def replace_lstms(module: ir.Module, shelf: Shelf) -> None:
@@ -22,25 +21,25 @@ def replace_lstms(module: ir.Module, shelf: Shelf) -> None:
 
     def replace_call(call: Op) -> list[ir.Value] | None:
         layer = Op(symbols[call["callee"]])
-        return _recurrence(module, shelf, call, layer) if layer.get("lowerdeck.layer") == "lstm" else None
+        return _recurrence(module, shelf, call, layer) if layer.get("lowerdeck.composite") == "lstm" else None
 
     rewrite(module, {"func.call": replace_call})
     called = {Op(op)["callee"] for op in operations(module.operation) if op.name == "func.call"}
     for function in list(map(Op, module.body.operations)):
-        if function.get("lowerdeck.layer") and function["sym_name"] not in called:
+        if function.get("lowerdeck.composite") and function["sym_name"] not in called:
             function.operation.erase()
 
 
 def _recurrence(module: ir.Module, shelf: Shelf, call: Op, layer: Op) -> list[ir.Value] | None:
     """None where the portable body must stay."""
     steps, batch, directions, rows = call.input.shape
-    units, functions = rows // _GATES, set(layer["lowerdeck.gates"])
+    units, functions = rows // GATES, set(layer["lowerdeck.gates"])
     threads = min(ceil_div(rows, _WARP) * _WARP, shelf.gpu.threads)
     rounds = steps * (1 + ceil_div(rows, threads) * (units // _UNROLLED + 1)) + 1
     too_long = rounds >= LAVAPIPE_LOOP_LIMIT or directions * batch > LAVAPIPE_LOOP_LIMIT
     if len(functions) != 1 or units > _MOST_UNITS or too_long:
         return None
-    gate, limit = _GATE_FUNCTIONS[functions.pop()], layer["lowerdeck.cell_clip"]
+    names, limit = [functions.pop()] * (GATES - 1) + ["tanh"], layer["lowerdeck.cell_clip"]
     shader = Shader(module, shelf, "lstm", directions * batch, threads)
     shader.loop_rounds = rounds
     with shader.body() as (group, thread):
@@ -67,10 +66,10 @@ def _recurrence(module: ir.Module, shelf: Shelf, call: Op, layer: Op) -> list[ir
             shader.barrier()
             for unit in shares(units):
                 with when(unit < units):
-                    entry, forget, output, candidate = (sums.load(unit + g * units) for g in range(_GATES))
-                    kept = gate(forget) * cell.load(unit) + gate(entry) * candidate.apply("math.tanh")
-                    kept = kept.clip(-limit, limit)
-                    result = gate(output) * kept.apply("math.tanh")
+                    opened = [
+                        gate(REGISTERS, name, sums.load(unit + g * units)) for g, name in enumerate(names)
+                    ]
+                    result, kept = cell_step(REGISTERS, opened, cell.load(unit), limit)
                     cell.store(kept, unit)
                     hidden.store(result, unit)
                     history.store(result, moment * units + unit)
@@ -87,7 +86,7 @@ def _dot(hidden: Memory, weights: Memory, column: Num, units: int) -> Num:
 
     def add_terms(first: Index, count: int, totals: list[Num]) -> list[Num]:
         for k in range(count):
-            weight = weights.load(column + (first + k) * (_GATES * units))
+            weight = weights.load(column + (first + k) * (GATES * units))
             totals[k % len(totals)] = hidden.load(first + k).fma(weight, totals[k % len(totals)])
         return totals
 
