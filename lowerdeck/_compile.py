@@ -72,6 +72,6 @@ def compile_flags(target: str, **settings: Any) -> list[str]:
 def _options(target: str, settings: dict[str, Any]) -> "CompileOptions":
     with needing_compiler():
         from .pipelines.compile import CompileOptions
-        from .pipelines.targets import parse_target
+        from .pipelines.iree.flags import parse_target
 
     return CompileOptions(parse_target(resolve_target(target)), **settings)

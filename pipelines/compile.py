@@ -20,9 +20,10 @@ from .gpu import passes as gpu_passes
 from .ir.ops import Op, operations
 from .ir.tensors import RESHAPES
 from .iree import patching as finishing
+from .iree.flags import Target
 from .iree.reflection import write_reflection
 from .iree.run import run_iree
-from .passes.add_standing_entry import add_standing_entry
+from .passes.add_destination_entry import add_standing_entry
 from .passes.choose_storage import choose_storage
 from .passes.expand_scatter import expand_scatter
 from .passes.fold_constants import fold_constants
@@ -34,7 +35,6 @@ from .passes.lower_layout import lower_layout
 from .passes.lower_pointwise import lower_pointwise
 from .passes.lower_reductions import lower_reductions
 from .passes.split_long_sums import split_long_sums
-from .targets import Target
 
 Pass = Callable[[ir.Module], None]
 _PART_FLAGS = ("--compile-to=hal", "--emit-mlir-bytecode")

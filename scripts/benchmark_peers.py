@@ -18,8 +18,8 @@ from lowerdeck.importers.writer.module import main_function, new_module
 from lowerdeck.pipelines.compile import CompileOptions, describe_artifact, to_bytecode
 from lowerdeck.pipelines.cpu.frame import Kernel, Library
 from lowerdeck.pipelines.ir.control import fold
+from lowerdeck.pipelines.iree.flags import parse_target
 from lowerdeck.pipelines.iree.run import run_iree
-from lowerdeck.pipelines.targets import parse_target
 from lowerdeck.runtime.devices import resolve_target
 
 _HOST = [

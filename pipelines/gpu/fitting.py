@@ -7,8 +7,8 @@ from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT
 from ..arithmetic import small_floats
 from ..ir.numbers import Num
 from ..ir.ops import Op, operations, rewrite, type_of
+from ..iree.flags import Target, vulkan_device_attribute
 from ..iree.reflection import update_build
-from ..targets import Target, vulkan_device_attribute
 
 
 def emulate_f16(module: ir.Module) -> None:

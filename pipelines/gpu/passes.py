@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from iree.compiler import ir
 
+from ..iree.flags import Target
 from ..passes.choose_storage import choose_storage
-from ..targets import Target
 from .fitting import declare_device, emulate_f16, refuse_missing_types
 from .generic.generate import generate_shaders
 from .kernels.lstm import replace_lstms

@@ -12,7 +12,7 @@ from lowerdeck._compile import compile_with
 from lowerdeck.core.graph import BackendError
 from lowerdeck.pipelines.compile import CompileOptions, compile_module, to_bytecode
 from lowerdeck.pipelines.gpu.generic.halves import Carrier
-from lowerdeck.pipelines.targets import Target
+from lowerdeck.pipelines.iree.flags import Target
 from lowerdeck.runtime.devices import resolve_target
 from support.devices import need_tool, need_vulkan
 from support.gpu_graphs import product, values

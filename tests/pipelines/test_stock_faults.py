@@ -9,7 +9,7 @@ from iree.compiler import CompilerToolError, compile_str
 
 import lowerdeck
 from lowerdeck.pipelines.compile import CompileOptions, describe_artifact, to_bytecode
-from lowerdeck.pipelines.targets import parse_target
+from lowerdeck.pipelines.iree.flags import parse_target
 from lowerdeck.runtime.devices import missing_cpu_features
 from support.stock_faults import WRONG_VALUES, known_fault
 from support.tools import assert_same

@@ -14,7 +14,7 @@ from lowerdeck.pipelines.compile import CompileOptions, lower
 from lowerdeck.pipelines.cpu import generate
 from lowerdeck.pipelines.cpu.isa import ISAS
 from lowerdeck.pipelines.ir.ops import operations
-from lowerdeck.pipelines.targets import parse_target
+from lowerdeck.pipelines.iree.flags import parse_target
 from lowerdeck.runtime.devices import missing_cpu_features
 from support.devices import need_kernels
 from support.emulation import emulate

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..core.graph import Unsupported
-from ..core.targets.cpus import CPU_LEVELS
-from ..core.targets.gpus import PTX_VERSIONS, Gpu, ptx_level, vulkan_gpu
+from ...core.graph import Unsupported
+from ...core.targets.cpus import CPU_LEVELS
+from ...core.targets.gpus import PTX_VERSIONS, Gpu, ptx_level, vulkan_gpu
 
 _FIRST_WITH_MMA_SYNC = 80
 _SHADER_FLAGS = (
