@@ -1,1 +1,1 @@
-"""MLIR to `.vmfb`: named passes, generated kernels, targets and the compile cache."""
+"""MLIR to `.vmfb`: named passes, generated kernels and the compile cache."""

@@ -7,15 +7,17 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 from .. import core
 from ..core.graph import Error, InvalidInput
 from ..core.system.files import PARTIAL_SUFFIX, write_atomically
 from ..core.system.limits import CACHE_BYTES
+from ..core.system.pages import read_pages
 
 _DIGEST_BYTES = 32
 # The folder may be one that holds other files too, and those are never touched.
@@ -36,38 +38,39 @@ def _toolchain_digest() -> bytes:
     from iree.compiler import version  # Clearing the cache needs no compiler.
 
     digest = hashlib.sha256(version.VERSION.encode())
+    # Importers need no place here, since the key covers the module that they write.
     for package in (__file__, core.__file__):
         for source in sorted(Path(package).parent.rglob("*.py")):
-            digest.update(source.read_bytes())
+            digest.update(hashlib.sha256(source.read_bytes()).digest())
     return digest.digest()
 
 
-def cache_key(bytecode: bytes, settings: Iterable[str]) -> str:
-    digest = hashlib.sha256(_toolchain_digest())
-    digest.update(repr(list(settings)).encode())
-    digest.update(bytecode)
+def cache_key(write_module: Callable[[object], None], facts: object) -> str:
+    """`write_module` writes to a file, which here is the hash. The `repr` of `facts` must tell them apart."""
+    digest = hashlib.sha256(_toolchain_digest() + repr(facts).encode())
+    write_module(SimpleNamespace(write=digest.update))
     return digest.hexdigest()
 
 
-def _checksum(key: str, artifact: bytes) -> bytes:
+def _checksum(key: str, artifact: bytes | memoryview) -> bytes:
     digest = hashlib.sha256(key.encode())
     digest.update(artifact)
     return digest.digest()
 
 
-def fetch(key: str) -> bytes | None:
+def fetch(key: str) -> memoryview | None:
     path = cache_folder() / f"{key}.entry"
     try:
-        entry = path.read_bytes()
+        with path.open("rb") as file:
+            checksum, artifact = file.read(_DIGEST_BYTES), read_pages(file)
     except OSError:
         return None
     with suppress(OSError):
         os.utime(path)
-    checksum, artifact = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
     return artifact if _checksum(key, artifact) == checksum else None
 
 
-def store(key: str, artifact: bytes) -> None:
+def store(key: str, artifact: bytes | memoryview) -> None:
     room = CACHE_BYTES.value - len(artifact) - _DIGEST_BYTES
     # A cache that cannot be written costs time, and nothing else.
     with suppress(OSError, Error):
@@ -75,18 +78,18 @@ def store(key: str, artifact: bytes) -> None:
             # Entries are native code, so nobody else may put one here.
             cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             _shrink_to(room)
-            write_atomically(cache_folder() / f"{key}.entry", _checksum(key, artifact) + artifact)
+            write_atomically(cache_folder() / f"{key}.entry", _checksum(key, artifact), artifact)
 
 
 def files() -> dict[Path, os.stat_result]:
     """The entries and half-written files, least recently used first."""
-    found = {}
+    statuses = {}
     with suppress(OSError):
         for path in cache_folder().iterdir():
             with suppress(OSError):
                 if _OWN_NAME.fullmatch(path.name):
-                    found[path] = path.stat()
-    return dict(sorted(found.items(), key=lambda item: item[1].st_mtime_ns))
+                    statuses[path] = path.stat()
+    return dict(sorted(statuses.items(), key=lambda item: item[1].st_mtime_ns))
 
 
 def clear() -> None:
@@ -98,9 +101,9 @@ def clear() -> None:
 
 
 def _shrink_to(room: int) -> None:
-    found = files()
-    total = sum(status.st_size for status in found.values())
-    for path, status in found.items():
+    statuses = files()
+    total = sum(status.st_size for status in statuses.values())
+    for path, status in statuses.items():
         is_abandoned = status.st_mtime < time.time() - _ABANDONED_SECONDS
         if is_abandoned if path.suffix == PARTIAL_SUFFIX else total > room:
             path.unlink(missing_ok=True)

@@ -1,29 +1,31 @@
 """The order of the passes, and the way from an imported module to the bytes of a `.vmfb`."""
 
-import io
-import json
+import gc
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from iree.compiler import ir
 
 from ..core.graph import BackendError
-from ..core.graph.signature import ARTIFACT_FORMAT, STANDING_ENTRY
 from ..core.system.files import make_folder, write_atomically
 from ..core.system.limits import LOOP_ITERATIONS
+from ..core.system.processes import tool_sandbox
+from ..core.targets import BuildInfo, CompileOptions, Target
 from . import cache
-from .analysis.windows import multiply_adds
+from .analysis.work import module_multiply_adds
 from .cpu.generate import generate_kernels
 from .cpu.isa import ISAS, Isa
-from .gpu import passes as gpu_passes
-from .ir.ops import Op, operations
+from .gpu.fitting import declare_device, emulate_f16, refuse_missing_types
+from .gpu.generic.generate import generate_shaders
+from .gpu.kernels.lstm import replace_lstms
+from .gpu.shader import Shelf
+from .ir.ops import operations
 from .ir.tensors import RESHAPES
-from .iree import patching as finishing
-from .iree.flags import Target
-from .iree.reflection import write_reflection
-from .iree.run import run_iree
-from .passes.add_destination_entry import add_standing_entry
+from .iree.flags import iree_flags
+from .iree.patching import BLANK_COUNT
+from .iree.reflection import describe_artifact
+from .iree.run import IreeJob
+from .passes.add_destination_entry import add_destination_entry
 from .passes.choose_storage import choose_storage
 from .passes.expand_scatter import expand_scatter
 from .passes.fold_constants import fold_constants
@@ -36,105 +38,127 @@ from .passes.lower_pointwise import lower_pointwise
 from .passes.lower_reductions import lower_reductions
 from .passes.split_long_sums import split_long_sums
 
-Pass = Callable[[ir.Module], None]
-_PART_FLAGS = ("--compile-to=hal", "--emit-mlir-bytecode")
+# A pass gets what is known of the artifact so far. One that learns more returns it.
+Pass = Callable[[ir.Module, BuildInfo], BuildInfo | None]
 _KERNEL_PLUMBING = ("arith.constant", "flow.dispatch", "func.return", *RESHAPES)
 
 
-@dataclass(frozen=True)
-class CompileOptions:
-    target: Target
-    kernels: bool = True
-    use_cache: bool = True
-    profile: bool = False
-    # The folder that gets the module as each pass, and each of IREE's phases, leaves it.
-    dump_ir: Path | None = None
-    iree_flags: tuple[str, ...] = ()
-    # Stop after IREE's `hal` phase, to be combined with other targets.
-    is_part: bool = False
+def _plain(*passes: Callable[[ir.Module], None]) -> dict[str, Pass]:
+    """Passes that need only the module, under their functions' names."""
 
-    @property
-    def flags(self) -> list[str]:
-        return [*self.target.flags, *self.iree_flags, *(_PART_FLAGS if self.is_part else ())]
+    def ignoring_build(run: Callable[[ir.Module], None]) -> Pass:
+        return lambda module, _: run(module)
 
-    @property
-    def isa(self) -> Isa | None:
-        """What to generate kernels for; None takes the portable path."""
-        return ISAS.get(self.target.chip) if self.kernels and self.target.kind == "cpu" else None
+    return {run.__name__.replace("_", "-"): ignoring_build(run) for run in passes}
 
 
-def passes_for(options: CompileOptions) -> dict[str, Pass]:
-    passes: dict[str, Pass] = {
-        "describe-artifact": lambda module: describe_artifact(module, options),
-        "fold-constants": fold_constants,
-        "expand-scatter": expand_scatter,
+def _if(condition: object, run: Pass) -> Pass | None:
+    return run if condition else None
+
+
+_PREPARATION = _plain(fold_constants, expand_scatter)
+_LOWERING = _plain(
+    lower_contractions,
+    lower_reductions,
+    lower_fourier,
+    split_long_sums,
+    lower_pointwise,
+    lower_layout,
+    lower_control_flow,
+)
+
+
+def _cpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | None]:
+    isa = kernel_isa(target, options)
+    return {
+        **_PREPARATION,
+        "generate-kernels": (
+            (lambda module, build: generate_kernels(module, build, isa, options.profile)) if isa else None
+        ),
+        **_LOWERING,
+        **_plain(choose_storage, isolate_segments),
+        "add-destination-entry": _if(isa and not (options.is_part or options.profile), add_destination_entry),
+        "describe-artifact": describe_artifact,
     }
-    if isa := options.isa:
-        passes["generate-kernels"] = lambda module: generate_kernels(module, isa, options.profile)
-    lowering: dict[str, Pass] = {
-        "lower-contractions": lower_contractions,
-        "lower-reductions": lower_reductions,
-        "lower-fourier": lower_fourier,
-        "split-long-sums": split_long_sums,
-        "lower-pointwise": lower_pointwise,
-        "lower-layout": lower_layout,
-        "lower-control-flow": lower_control_flow,
-        "choose-storage": choose_storage,
+
+
+def _gpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | None]:
+    """Untuned, each thread computes one element, an LSTM is a loop of dispatches, and tensor cores rest."""
+    assert target.gpu
+    shelf, has_f16 = Shelf(target.gpu), "float16" in target.gpu.features
+    return {
+        **_PREPARATION,
+        "replace-lstms": _if(options.kernels, lambda module, _: replace_lstms(module, shelf)),
+        **_LOWERING,
+        "emulate-f16": _if(not has_f16, lambda module, _: emulate_f16(module)),
+        "choose-storage": lambda module, _: choose_storage(module, has_f16=has_f16),
+        "refuse-missing-types": lambda module, _: refuse_missing_types(module, target),
+        "generate-shaders": lambda module, _: generate_shaders(module, shelf, options.kernels),
+        "declare-device": lambda module, build: declare_device(module, build, shelf.longest_loop),
+        **_plain(isolate_segments),
+        "describe-artifact": describe_artifact,
     }
-    if options.target.gpu:
-        lowering = gpu_passes.around(lowering, options.target, options.kernels)
-    lowering["isolate-segments"] = isolate_segments
-    if options.isa and not options.is_part and not options.profile:
-        lowering["add-standing-entry"] = add_standing_entry
-    return passes | lowering
 
 
-def describe_artifact(module: ir.Module, options: CompileOptions) -> None:
-    """Add to the signature in `main`'s reflection strings what the runtime must know to run it."""
-    work = sum(multiply_adds(Op(op)) for op in operations(module.operation) if op.name.startswith("tosa."))
-    is_tuned = options.kernels and bool(options.isa or options.target.gpu)
-    build = {"targets": [options.target.name], "kernels": is_tuned, "multiply_adds": work}
-    build["has_variables"] = any(op.operation.name == "tosa.variable" for op in module.body.operations)
-    main = ir.SymbolTable(module.operation)["main"]
-    write_reflection(main, "format", str(ARTIFACT_FORMAT))
-    write_reflection(main, "build", json.dumps(build | {"dispatches": finishing.BLANK_COUNT}))
+def passes_for(target: Target, options: CompileOptions) -> dict[str, Pass]:
+    passes = (_gpu_passes if target.gpu else _cpu_passes)(target, options)
+    return {name: run for name, run in passes.items() if run}
 
 
-def compile_module(module: ir.Module, options: CompileOptions) -> bytes:
-    """The module is lowered in place."""
-    settings = [options.target.name, options.kernels, options.isa, options.profile, LOOP_ITERATIONS.value]
-    key = cache.cache_key(to_bytecode(module), [*options.flags, *map(repr, settings)])
+def kernel_isa(target: Target, options: CompileOptions) -> Isa | None:
+    """What to generate CPU kernels for; None takes the portable path."""
+    return ISAS.get(target.chip) if options.kernels and target.backend == "cpu" else None
+
+
+def initial_build(module: ir.Module, target: Target, options: CompileOptions) -> BuildInfo:
+    """What the imported module tells."""
+    is_tuned = options.kernels and bool(target.gpu or kernel_isa(target, options))
+    has_variables = any(op.operation.name == "tosa.variable" for op in module.body.operations)
+    return BuildInfo((target,), is_tuned, module_multiply_adds(module), has_variables, BLANK_COUNT)
+
+
+def compile_module(emit: Callable[[], ir.Module], target: Target, options: CompileOptions) -> memoryview:
+    """It takes a way to make the module, since it frees it: a context keeps every version of a weight."""
+    module, flags = emit(), iree_flags(target, options)
     # A user's flag may read or write files, which the key knows nothing of.
     use_cache = options.use_cache and not options.dump_ir and not options.iree_flags
-    artifact = cache.fetch(key) if use_cache else None
-    if artifact is None:
-        lower(module, options)
-        dumps = [f"--dump-compilation-phases-to={options.dump_ir / 'iree'}"] if options.dump_ir else []
-        entries = 1 + (STANDING_ENTRY in ir.SymbolTable(module.operation))
-        flags = [*_verifier_flags(module, options), *options.flags, *dumps]
-        artifact = run_iree(to_bytecode(module), flags, bool(options.iree_flags), entries)
-        if use_cache:
-            cache.store(key, artifact)
+    facts = (flags, target, options, kernel_isa(target, options), LOOP_ITERATIONS.value)
+    key = cache.cache_key(module.operation.write_bytecode, facts) if use_cache else None
+    if key and (cached := cache.fetch(key)):
+        return cached
+    lower(module, target, options)
+    flags = [*_verifier_flags(module, target, options), *flags]
+    if options.dump_ir:
+        flags.append(f"--dump-compilation-phases-to={options.dump_ir / 'iree'}")
+    with tool_sandbox() as sandbox:
+        job = IreeJob(sandbox, module)
+        del module
+        gc.collect()
+        artifact = job.run(flags, shows_output=bool(options.iree_flags))
+    if key:
+        cache.store(key, artifact)
     return artifact
 
 
-def _verifier_flags(module: ir.Module, options: CompileOptions) -> list[str]:
+def _verifier_flags(module: ir.Module, target: Target, options: CompileOptions) -> list[str]:
     """Verifying after each of IREE's passes takes a third of its time, and does not change its output.
 
     It stays on wherever IREE tiles and fuses code of its own, and for whoever is debugging.
     """
-    if not options.isa or options.dump_ir or options.iree_flags:
+    if not kernel_isa(target, options) or options.dump_ir or options.iree_flags:
         return []
     main = ir.SymbolTable(module.operation)["main"].operation
     return ["--verify=false"] if all(op.name in _KERNEL_PLUMBING for op in operations(main)) else []
 
 
-def lower(module: ir.Module, options: CompileOptions) -> None:
+def lower(module: ir.Module, target: Target, options: CompileOptions) -> None:
+    """In place."""
     with module.context, module.operation.location:
         _dump(module, options.dump_ir, "00-imported")
-        for number, (name, run) in enumerate(passes_for(options).items(), 1):
+        build = initial_build(module, target, options)
+        for number, (name, run) in enumerate(passes_for(target, options).items(), 1):
             try:
-                run(module)
+                build = run(module, build) or build
                 _dump(module, options.dump_ir, f"{number:02}-{name}")
                 module.operation.verify()
             except ir.MLIRError as error:
@@ -149,9 +173,3 @@ def _dump(module: ir.Module, folder: Path | None, name: str) -> None:
 
 def to_text(module: ir.Module) -> str:
     return module.operation.get_asm(enable_debug_info=True, use_local_scope=True) + "\n"
-
-
-def to_bytecode(module: ir.Module) -> bytes:
-    buffer = io.BytesIO()
-    module.operation.write_bytecode(buffer)
-    return buffer.getvalue()

@@ -1,10 +1,10 @@
 """A compiled model: an ordinary IREE module whose `main` describes itself in reflection strings."""
 
 import io
-import json
 import os
 import zipfile
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 
 import iree.runtime as iree
@@ -13,6 +13,8 @@ from ..core.graph import InvalidModel, Signature, TensorSpec, Unsupported
 from ..core.graph.errors import blaming
 from ..core.graph.signature import ARTIFACT_FORMAT
 from ..core.system.files import read_file, write_atomically
+from ..core.system.pages import on_pages
+from ..core.targets import BuildInfo, names_of
 from .devices import vm_instance
 
 _MODULE_IDENTIFIER = b"IREE"
@@ -28,42 +30,59 @@ def is_artifact_file(path: Path) -> bool:
     return head[8:12] == _MODULE_IDENTIFIER or (head.startswith(b"PK") and b"module.fb" in head)
 
 
+@dataclass(frozen=True)
+class ArtifactParts:
+    """An artifact as the rest of lowerdeck sees it."""
+
+    content: memoryview
+    module: iree.VmModule
+    signature: Signature
+    build: BuildInfo
+
+
+def _unpack(content: memoryview) -> ArtifactParts:
+    try:
+        module = iree.VmModule.wrap_buffer(vm_instance(), content)
+        main = module.lookup_function("main")
+        strings = main.reflection if main else {}
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise InvalidModel(f"not a whole .vmfb of this IREE release ({error})") from None
+    if "lowerdeck.format" not in strings:
+        raise Unsupported("this .vmfb was not made by lowerdeck: it carries no signature")
+    if strings["lowerdeck.format"] != str(ARTIFACT_FORMAT):
+        raise Unsupported(f"artifact format {strings['lowerdeck.format']} needs a newer lowerdeck")
+    try:
+        signature = Signature.from_json(strings["lowerdeck.signature"])
+        return ArtifactParts(content, module, signature, BuildInfo.from_json(strings["lowerdeck.build"]))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InvalidModel(f"the artifact's signature is damaged ({error})") from None
+
+
 class Artifact:
     """What `lowerdeck.compile` gives: `inputs`, `outputs`, `target` and `save`."""
 
-    def __init__(self, content: bytes) -> None:
-        self._content = content
-        try:
-            self._module = iree.VmModule.copy_buffer(vm_instance(), content)
-            main = self._module.lookup_function("main")
-            strings = main.reflection if main else {}
-        except (ValueError, RuntimeError, IndexError) as error:
-            raise InvalidModel(f"not a whole .vmfb of this IREE release ({error})") from None
-        if "lowerdeck.format" not in strings:
-            raise Unsupported("this .vmfb was not made by lowerdeck: it carries no signature")
-        if strings["lowerdeck.format"] != str(ARTIFACT_FORMAT):
-            raise Unsupported(f"artifact format {strings['lowerdeck.format']} needs a newer lowerdeck")
-        try:
-            self._signature = Signature.from_json(strings["lowerdeck.signature"])
-            self._build = json.loads(strings["lowerdeck.build"])
-        except (KeyError, TypeError, ValueError) as error:
-            raise InvalidModel(f"the artifact's signature is damaged ({error})") from None
+    def __init__(self, content: bytes | memoryview) -> None:
+        self._parts = _unpack(on_pages(content))
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self._signature.inputs
+        return self._parts.signature.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self._signature.outputs
+        return self._parts.signature.outputs
 
     @property
     def target(self) -> str:
         """The target in full, such as `cpu:x86-64-v3`."""
-        return ",".join(self._build["targets"])
+        return names_of(self._parts.build.targets)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(Path(path), self._content)
+        write_atomically(Path(path), self._parts.content)
+
+
+def parts_of(artifact: Artifact) -> ArtifactParts:
+    return artifact._parts
 
 
 def read_artifact(path: Path) -> Artifact:

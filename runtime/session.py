@@ -10,8 +10,8 @@ import iree.runtime as iree
 import numpy as np
 
 from ..core.graph import BackendError, InvalidInput, TensorSpec
-from ..core.graph.signature import STANDING_ENTRY
-from .artifact import Artifact, read_artifact
+from ..core.graph.signature import DESTINATION_ENTRY
+from .artifact import Artifact, parts_of, read_artifact
 from .calls.device_arrays import DeviceArray, on_device
 from .calls.gpu import GpuCall
 from .calls.host import HostCall
@@ -43,14 +43,14 @@ class Session:
             artifact = read_artifact(Path(artifact))
         if threads is not None and threads < 1:
             raise InvalidInput(f"threads must be at least 1, not {threads}")
-        self._module, self._signature = artifact._module, artifact._signature
-        self._threads = threads or _default_threads(artifact._build["multiply_adds"])
-        self._found = device_for(artifact.target, device, artifact._build.get("longest_loop", 0))
+        parts = parts_of(artifact)
+        self._module, self._signature, build = parts.module, parts.signature, parts.build
+        self._threads = threads or _default_threads(build.multiply_adds)
+        self._found = device_for(build.targets, device, build.longest_loop)
         self._main = self._module.lookup_function("main")
-        self._on_host = self._found.kind == "cpu"
-        self._had_choice = len(artifact._build["targets"]) > 1
-        # Artifacts from before this key was written may have variables.
-        self._has_variables = artifact._build.get("has_variables", True)
+        self._on_host = self._found.backend == "cpu"
+        self._had_choice = len(build.targets) > 1
+        self._has_variables = build.has_variables
         self._lock = threading.Lock()
         # A fork takes the device away again.
         self._is_open = False
@@ -70,7 +70,7 @@ class Session:
     @property
     def target(self) -> str:
         """The one of the artifact's targets that runs."""
-        return self._found.target
+        return self._found.target.name
 
     @property
     def device(self) -> str:
@@ -98,7 +98,9 @@ class Session:
     def _new_call(self) -> HostCall | GpuCall:
         try:
             if self._on_host:
-                return HostCall(self._device, self._signature, self._module.lookup_function(STANDING_ENTRY))
+                return HostCall(
+                    self._device, self._signature, self._module.lookup_function(DESTINATION_ENTRY)
+                )
             return GpuCall(self._device, self._signature)
         except DEVICE_ERRORS as error:
             raise BackendError(

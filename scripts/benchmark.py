@@ -22,6 +22,8 @@ import lowerdeck
 from lowerdeck._bench.timing import measure
 from lowerdeck._cli.output import print_table
 from lowerdeck._compile import compile_with
+from lowerdeck.core.targets import CompileOptions, Target
+from lowerdeck.runtime.artifact import parts_of
 
 
 def _is_right(case: Case, contestant: str, results: Any) -> bool:
@@ -48,7 +50,7 @@ def _latency_row(
     times = {name: seconds for name, seconds in times.items() if name not in wrong}
     peer = times.pop("peer", None)
     fastest_stock = min(times.values(), default=None)
-    gmacs = artifact._build["multiply_adds"] / ours / 1e9
+    gmacs = parts_of(artifact).build.multiply_adds / ours / 1e9
     verdict = f"mismatch: {'; '.join(wrong)}" if wrong else "pass"
     row = [case.name, f"{ours * 1e6:,.1f}", case.peer_name]
     for other in (peer, fastest_stock):
@@ -63,7 +65,9 @@ def _print_costs(case: Case) -> None:
         call()
         return time.perf_counter() - start
 
-    cold = seconds(lambda: compile_with(lowerdeck.load(case.path), "cpu", use_cache=False))
+    cold = seconds(
+        lambda: compile_with(lowerdeck.load(case.path), [Target("cpu")], CompileOptions(use_cache=False))
+    )
     artifact = lowerdeck.compile(case.model)
     cached = seconds(lambda: lowerdeck.compile(lowerdeck.load(case.path)))
     stock = {name: spent for name, (_, spent) in stock_iree(case.model, 1).items()}

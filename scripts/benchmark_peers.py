@@ -1,5 +1,6 @@
 """What `benchmark.py` measures against: the peer runtimes, stock IREE, and the core's own limit."""
 
+import io
 import subprocess
 import sys
 import tempfile
@@ -14,13 +15,15 @@ from iree.compiler.dialects import func
 import lowerdeck
 from lowerdeck._bench.timing import measure
 from lowerdeck.core.graph import DType, Signature, TensorSpec
+from lowerdeck.core.targets import CompileOptions
 from lowerdeck.importers.writer.module import main_function, new_module
-from lowerdeck.pipelines.compile import CompileOptions, describe_artifact, to_bytecode
+from lowerdeck.pipelines.compile import initial_build, kernel_isa
 from lowerdeck.pipelines.cpu.frame import Kernel, Library
 from lowerdeck.pipelines.ir.control import fold
-from lowerdeck.pipelines.iree.flags import parse_target
+from lowerdeck.pipelines.iree.flags import iree_flags
+from lowerdeck.pipelines.iree.reflection import describe_artifact
 from lowerdeck.pipelines.iree.run import run_iree
-from lowerdeck.runtime.devices import resolve_target
+from lowerdeck.runtime.devices import devices_of
 
 _HOST = [
     "--iree-hal-target-device=local",
@@ -73,12 +76,15 @@ def stock_iree(model: lowerdeck.Model, threads: int) -> dict[str, tuple[lowerdec
     """
     module = model._emit()
     with module.context:
-        describe_artifact(module, CompileOptions(parse_target(resolve_target("cpu")), kernels=False))
+        describe_artifact(
+            module, initial_build(module, devices_of("cpu")[0].target, CompileOptions(kernels=False))
+        )
+    module.operation.write_bytecode(bytecode := io.BytesIO())
     compiled = {}
     for name, flags in _STOCK_FLAGS.items():
         start = time.perf_counter()
         try:
-            content = compile_str(to_bytecode(module), input_type="tosa", extra_args=[*_HOST, *flags])
+            content = compile_str(bytecode.getvalue(), input_type="tosa", extra_args=[*_HOST, *flags])
         except CompilerToolError:
             print(f"{name} does not compile {model._path}", file=sys.stderr)
             continue
@@ -88,14 +94,15 @@ def stock_iree(model: lowerdeck.Model, threads: int) -> dict[str, tuple[lowerdec
 
 def fma_peak() -> float:
     """GMAC/s of one core in a loop of nothing but independent f32 multiply-adds."""
-    options = CompileOptions(parse_target(resolve_target("cpu")))
-    if options.isa is None:
+    target, options = devices_of("cpu")[0].target, CompileOptions()
+    isa = kernel_isa(target, options)
+    if isa is None:
         return float("nan")
-    rounds, sums, lanes = 200_000, 12, options.isa.lanes
+    rounds, sums, lanes = 200_000, 12, isa.lanes
     spec = TensorSpec("x", (sums * lanes,), DType.FP32)
     with new_module() as module:
         with main_function(Signature((spec,), (spec,))) as (argument,):
-            kernel = Kernel(Library(module, options.isa), "peak")
+            kernel = Kernel(Library(module, isa), "peak")
             with kernel.workgroups([1]):
                 source, result = kernel.input(argument), kernel.output(spec.type)
                 first = [source.load(at * lanes, lanes) for at in range(sums)]
@@ -105,8 +112,8 @@ def fma_peak() -> float:
                 for at, total in enumerate(totals):
                     result.store(total, at * lanes)
             func.return_(kernel.dispatch("peak", "peak"))
-        describe_artifact(module, options)
-    session = lowerdeck.Session(lowerdeck.Artifact(run_iree(to_bytecode(module), options.target.flags)), 1)
+        describe_artifact(module, initial_build(module, target, options))
+    session = lowerdeck.Session(lowerdeck.Artifact(run_iree(module, iree_flags(target, options))), 1)
     inputs = {"x": np.ones(spec.shape, np.float32)}
     return rounds * sums * lanes / measure({"peak": lambda: session.run(inputs)}, 0.5)["peak"].best / 1e9
 

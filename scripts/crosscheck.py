@@ -18,7 +18,8 @@ from lowerdeck._cli.inputs import ArrayFiles
 from lowerdeck._cli.options import load_options
 from lowerdeck._cli.output import print_table, say
 from lowerdeck._model import is_model, read_model
-from lowerdeck.runtime.devices import KINDS, devices_of
+from lowerdeck.core.targets import BACKENDS
+from lowerdeck.runtime.devices import devices_of
 
 _MODEL_SUFFIXES = (".json", ".tosa", ".net", ".mlir", ".mlirbc", ".tflite")
 
@@ -61,7 +62,7 @@ def main() -> int:
     if not models:
         parser.error("no model was found")
     columns = {}
-    for target in options.target or [kind for kind in KINDS if devices_of(kind)]:
+    for target in options.target or [backend for backend in BACKENDS if devices_of(backend)]:
         columns[target] = target, True
         if target.startswith("cpu"):
             columns[f"{target} (portable)"] = target, False

@@ -23,7 +23,7 @@ from lowerdeck._compile import compile_with
 from lowerdeck._conformance.merging import merge
 from lowerdeck._data.random_inputs import random_inputs
 from lowerdeck.core.graph import DType, Graph, Network, Node, Signature, TensorSpec, TensorType
-from lowerdeck.pipelines.compile import to_bytecode
+from lowerdeck.core.targets import CompileOptions, Target
 
 _FACTOR = 10
 _DEPTH = 4096
@@ -66,7 +66,9 @@ def _measure(path: Path) -> tuple[str, bool]:
     model = timed(lambda: lowerdeck.load(path))
     inputs = random_inputs(model.inputs)
     wanted = timed(lambda: model.evaluate(inputs))
-    session = lowerdeck.Session(timed(lambda: compile_with(model, "cpu", use_cache=False)), threads=1)
+    session = lowerdeck.Session(
+        timed(lambda: compile_with(model, [Target("cpu")], CompileOptions(use_cache=False))), threads=1
+    )
     results = timed(lambda: [session.run(inputs) for _ in range(20)])[-1]
     is_right = agrees(results, wanted)
     peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
@@ -86,7 +88,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.mlirbc")
         for network in (base, more_ops, more_weights):
-            path.write_bytes(to_bytecode(lowerdeck.Model(network, path)._emit()))
+            with path.open("wb") as file:
+                lowerdeck.Model(network, path)._emit().operation.write_bytecode(file)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 row, is_right = pool.submit(_measure, path).result()
             print(row, flush=True)

@@ -13,13 +13,14 @@ from pathlib import Path
 
 import lowerdeck
 from lowerdeck.core.graph import Unsupported
+from lowerdeck.runtime.artifact import parts_of
 
 _TARGETS = ("cuda:sm_80", "cuda:sm_90", "vulkan:ampere", "vulkan:rdna3", "vulkan:valhall")
 _SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
 
 
 def _executables(artifact: lowerdeck.Artifact, format_: str) -> list[bytes]:
-    with zipfile.ZipFile(io.BytesIO(artifact._content)) as archive:
+    with zipfile.ZipFile(io.BytesIO(parts_of(artifact).content)) as archive:
         return [archive.read(name) for name in archive.namelist() if name.endswith(f"{format_}_fb.fb")]
 
 
@@ -43,17 +44,20 @@ def programs_of(artifact: lowerdeck.Artifact) -> list[bytes]:
 
 
 def complaints(artifact: lowerdeck.Artifact) -> list[str]:
-    kind, _, chip = artifact.target.partition(":")
+    (target,) = parts_of(artifact).build.targets
+    backend, chip = target.backend, target.chip
     programs = programs_of(artifact)
     found = (
-        ["the artifact has dispatches, but no code"] if artifact._build["dispatches"] and not programs else []
+        ["the artifact has dispatches, but no code"]
+        if parts_of(artifact).build.dispatches and not programs
+        else []
     )
     with tempfile.TemporaryDirectory() as folder:
         ptxas = ["ptxas", f"-arch={chip}", "-o", f"{folder}/out", f"{folder}/code"]
         spirv_val = ["spirv-val", "--target-env", "vulkan1.3", f"{folder}/code"]
         for program in programs:
             Path(folder, "code").write_bytes(program)
-            judged = subprocess.run(ptxas if kind == "cuda" else spirv_val, capture_output=True, text=True)
+            judged = subprocess.run(ptxas if backend == "cuda" else spirv_val, capture_output=True, text=True)
             if judged.returncode:
                 found.append((judged.stderr + judged.stdout)[:400])
     return found
@@ -71,7 +75,10 @@ def main() -> int:
         for target in validated:
             try:
                 artifact = lowerdeck.compile(model, target)
-                found, verdict = complaints(artifact), f"valid, {artifact._build['dispatches']} dispatches"
+                found, verdict = (
+                    complaints(artifact),
+                    f"valid, {parts_of(artifact).build.dispatches} dispatches",
+                )
                 validated[target] += len(programs_of(artifact))
             except Unsupported as error:
                 found, verdict = [], f"refused: {error}"

@@ -46,5 +46,6 @@ def blaming(culprit: object) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        error.args = (f"{culprit}: {error}",)
+        if not str(error).startswith(f"{culprit}: "):
+            error.args = (f"{culprit}: {error}",)
         raise

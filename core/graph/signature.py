@@ -11,8 +11,8 @@ from .nodes import Shape, TensorType
 
 # The version of what an artifact stores about itself. Every earlier one must keep opening.
 ARTIFACT_FORMAT = 1
-# An optional second entry point: `main`, with a buffer for each result behind the inputs.
-STANDING_ENTRY = "main_into"
+# The optional destination-passing entry: `main`, with a buffer for each result behind the inputs.
+DESTINATION_ENTRY = "main_into"
 
 
 @dataclass(frozen=True)

@@ -68,11 +68,12 @@ def inside(folder: Path, name: str) -> Path:
     return path
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
     try:
         if path.exists() and not path.is_file():
             # A device or a pipe, such as /dev/stdout, must not be replaced.
-            path.write_bytes(content)
+            with path.open("wb") as file:
+                file.writelines(pieces)
             return
         refuse_if_input(path)
         destination = Path(os.path.realpath(path))
@@ -81,7 +82,7 @@ def write_atomically(path: Path, content: bytes) -> None:
             with partial.open("xb") as file:
                 if destination.exists():
                     shutil.copymode(destination, partial)
-                file.write(content)
+                file.writelines(pieces)
                 file.flush()
                 # Some file systems only now find that the disk is full.
                 os.fsync(file.fileno())

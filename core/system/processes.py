@@ -22,7 +22,7 @@ class TimedOut(BackendError):
 
 
 @dataclass(frozen=True)
-class Workplace:
+class ToolSandbox:
     folder: Path
     group: int | None
 
@@ -43,14 +43,14 @@ class Workplace:
 
 
 @contextmanager
-def workplace() -> Iterator[Workplace]:
+def tool_sandbox() -> Iterator[ToolSandbox]:
     """A scratch folder, and a way to run tools in it. On leaving, whatever they started is killed."""
     try:
         with (
             tempfile.TemporaryDirectory(prefix="lowerdeck-", ignore_cleanup_errors=True) as folder,
             _watched_group(folder) as group,
         ):
-            yield Workplace(Path(folder), group)
+            yield ToolSandbox(Path(folder), group)
     except OSError as error:
         raise BackendError(f"cannot run the compiler: {error}") from None
 

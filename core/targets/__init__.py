@@ -1,1 +1,15 @@
-"""What code can be compiled for, as both the compiler and the runtime know it."""
+"""What code is compiled for, and how, as both the compiler and the runtime know it."""
+
+from .build import BuildInfo, CompileOptions, KernelProfile, TimedKernel
+from .target import BACKENDS, Target, names_of, parse_targets
+
+__all__ = [
+    "BACKENDS",
+    "BuildInfo",
+    "CompileOptions",
+    "KernelProfile",
+    "Target",
+    "TimedKernel",
+    "names_of",
+    "parse_targets",
+]

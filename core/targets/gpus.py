@@ -51,6 +51,7 @@ PTX_VERSIONS = dict.fromkeys((60, 61, 62, 70, 72, 75, 80, 86, 87), 76) | {89: 78
 # The CUDA release whose driver first reads each of them.
 CUDA_RELEASES = {76: (11, 6), 78: (11, 8), 87: (12, 8), 88: (12, 9)}
 _NEWEST_NAMEABLE = 199
+_FIRST_WITH_MMA_SYNC = 80
 _CUDA_NAMES = {"pascal": 60, "volta": 70, "turing": 75, "ampere": 80, "ada": 89, "hopper": 90}
 
 
@@ -63,6 +64,10 @@ def vulkan_gpu(chip: str) -> Gpu:
             f"each with any of {', '.join(f'-no-{feature}' for feature in VULKAN_FEATURES)}"
         )
     return VULKAN_CHIPS[name].without(*lacking)
+
+
+def cuda_gpu(chip: str) -> Gpu:
+    return Gpu(has_tensor_cores=ptx_level(chip) >= _FIRST_WITH_MMA_SYNC)
 
 
 def ptx_level(chip: str) -> int:

@@ -1,15 +1,16 @@
 """Where a model's time goes. Each kernel reads the CPU's clock as it runs in its place in the whole graph."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .._compile import compile_with
 from .._model import Model
 from ..core.graph import Unsupported
+from ..core.targets import CompileOptions, Target
+from ..runtime.artifact import parts_of
 from ..runtime.session import Session
 
 _FEWEST_RUNS = 5
@@ -34,11 +35,16 @@ class Profile:
 
 
 def profile_model(
-    model: Model, inputs: Mapping[str, np.ndarray], target: str, threads: int, seconds: float, **settings: Any
+    model: Model,
+    inputs: Mapping[str, np.ndarray],
+    targets: Sequence[Target],
+    options: CompileOptions,
+    threads: int,
+    seconds: float,
 ) -> Profile:
-    artifact = compile_with(model, target, profile=True, **settings)
-    layout = artifact._build.get("profile")
-    if not layout or not layout["kernels"]:
+    artifact = compile_with(model, targets, replace(options, profile=True))
+    layout = parts_of(artifact).build.profile
+    if not layout or not layout.kernels:
         raise Unsupported(
             f"there is nothing to profile: this model has no generated kernel on {artifact.target}"
         )
@@ -60,8 +66,8 @@ def profile_model(
     spent = np.median(ticks, axis=0) * tick * 1e6
     lines = [
         Line(name, op, float(micros), float(work / max(micros, 1e-3) / 1e3))
-        for (name, op, work), micros in zip(layout["kernels"], spent)
+        for (name, op, work), micros in zip(layout.kernels, spent)
     ]
     total = max(float(np.median(totals)) * 1e6, float(spent.sum()))
     rest = Line("(portable ops and the call)", "", total - float(spent.sum()), 0)
-    return Profile(total, (*lines, rest), tuple(layout["portable"]))
+    return Profile(total, (*lines, rest), layout.portable)

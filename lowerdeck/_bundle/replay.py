@@ -16,6 +16,7 @@ from typing import Any
 from ..core.graph import BackendError, InvalidInput, NoDevice, Unsupported
 from ..core.system.files import write_atomically
 from ..core.system.text import one_line
+from ..core.targets import Target
 from .manifest import MANIFEST, REPORT, Bundle, iree_release, read_bundle
 
 REPORT_FORMAT = 1
@@ -79,7 +80,7 @@ def replay(bundle: Bundle, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _is_one_of(target: str, wanted: Sequence[str]) -> bool:
-    return target in wanted or target.partition(":")[0] in wanted
+    return target in wanted or Target.parse(target).backend in wanted
 
 
 def exit_status(results: Sequence[Result]) -> int:

@@ -16,7 +16,7 @@ import numpy as np
 from .._bench.timing import ROUNDS, measure
 from .._checking.compare import Bound, Comparison, compare
 from ..core.graph import Error, InvalidInput, NoDevice
-from ..runtime.artifact import Artifact
+from ..runtime.artifact import Artifact, parts_of
 from ..runtime.devices import device_for
 from ..runtime.session import Session
 from .manifest import Bundle, Case, read_bundle
@@ -33,7 +33,8 @@ def findings(
     calls = bundle.arrays_of_calls(case.inputs, artifact.inputs, case.calls)
     expected = bundle.arrays_of_calls(case.expected, artifact.outputs, case.calls)
     bounds = bundle.bounds(case, artifact.outputs)
-    yield {"device": str(device_for(target, device)), "dispatches": artifact._build.get("dispatches")}
+    build = parts_of(artifact).build
+    yield {"device": str(device_for(build.targets, device)), "dispatches": build.dispatches}
     session, start = Session(artifact, device=device), time.perf_counter()
     comparisons = _compared(session, calls, expected, bounds)
     if seconds and all(comparison.ok for comparison in comparisons):

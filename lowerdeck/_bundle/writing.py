@@ -14,7 +14,9 @@ from .._model import Model
 from ..core.graph import InvalidInput, UndefinedResult
 from ..core.graph.arrays import fit_inputs
 from ..core.system.files import make_folder, write_atomically
-from ..runtime.devices import resolve_target
+from ..core.targets import CompileOptions, parse_targets
+from ..runtime.artifact import parts_of
+from ..runtime.devices import resolve_targets
 from .manifest import MANIFEST, REPORT, Case, arrays_file, bounds_file, manifest_file, read_bundle
 
 _WIDE = "rounding alone can move these results so far that a pass says little; `lowerdeck check` looks closer"
@@ -23,14 +25,14 @@ _WIDE = "rounding alone can move these results so far that a pass says little; `
 class BundleWriter:
     """Nothing is written before `finish`, so a model that fails leaves no half of a bundle."""
 
-    def __init__(self, folder: Path, targets: Sequence[str], **settings: Any) -> None:
+    def __init__(self, folder: Path, targets: Sequence[str], kernels: bool = True) -> None:
         is_occupied = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
         if is_occupied and not (folder / MANIFEST).is_file():
             raise InvalidInput(f"{folder} exists and is not a bundle; name a new or an empty folder")
         # Read plainly: a command never overwrites what it has read as an input.
         self._earlier = [*read_bundle(folder, Path.read_bytes).checksums, REPORT] if is_occupied else []
-        self._folder, self._settings = folder, settings
-        self.targets = list(dict.fromkeys(resolve_target(",".join(targets)).split(",")))
+        self._folder, self._options = folder, CompileOptions(kernels=kernels)
+        self.targets = resolve_targets(parse_targets(targets))
         self.cases: list[Case] = []
         self._files: dict[str, bytes] = {}
 
@@ -55,7 +57,7 @@ class BundleWriter:
             name,
             f"{stem}.inputs.npz",
             f"{stem}.expected.npz",
-            {target: f"{stem}.{target.replace(':', '-')}.vmfb" for target in self.targets},
+            {target.name: f"{stem}.{target.backend}-{target.chip}.vmfb" for target in self.targets},
             notes,
             len(reference.calls),
             bounds_name,
@@ -70,8 +72,8 @@ class BundleWriter:
             case.expected: arrays_file(expected),
             bounds_name: bounds_file(bounds, expected),
         } | {
-            file: compile_with(model, target, **self._settings)._content
-            for target, file in case.artifacts.items()
+            case.artifacts[target.name]: bytes(parts_of(compile_with(model, [target], self._options)).content)
+            for target in self.targets
         }
         self.cases.append(case)
 

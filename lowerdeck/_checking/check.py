@@ -12,7 +12,8 @@ from .._data.random_inputs import inputs_of_calls
 from .._model import Model
 from ..core.graph import InvalidInput, TensorSpec, UndefinedResult
 from ..core.graph.arrays import without_unit_axes
-from ..runtime.devices import device_for, resolve_target
+from ..core.targets import CompileOptions, Target, parse_targets
+from ..runtime.devices import device_for
 from ..runtime.session import Session
 from .bounds import ANY_RUNTIME, ORACLE, Arrays, Reference, call_count
 from .compare import Bound, Comparison, Exhibit, Tolerance, compare, distances, fits, reinterpret_expected
@@ -86,8 +87,7 @@ class Report:
 @dataclass(frozen=True)
 class CheckOptions:
     seed: int = 0
-    # Fields of the pipeline's CompileOptions.
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    compiling: CompileOptions = field(default_factory=CompileOptions)
     every_op: bool = False
     reproducer: Path | None = None
     tell: Callable[[str], None] = lambda _: None
@@ -118,7 +118,7 @@ def check(
     the first.
     """
     options = CheckOptions(
-        seed, {"kernels": kernels}, every_op, tolerance=Tolerance.of(rtol, atol), calls=calls
+        seed, CompileOptions(kernels=kernels), every_op, tolerance=Tolerance.of(rtol, atol), calls=calls
     )
     return check_with(model, target, inputs, expected, options)
 
@@ -131,26 +131,27 @@ def check_with(
     options: CheckOptions,
 ) -> Report:
     _refuse_misuse(model, target, inputs, expected)
+    targets = () if target == ORACLE else parse_targets(target)
     # Of several targets in one artifact, one runs.
-    ran_on = ORACLE if target == ORACLE else device_for(resolve_target(target)).target
+    ran_on = device_for(targets).target if targets else None
     known = {name: np.asarray(array) for name, array in (expected or {}).items()}
     own = [spec.name for spec in model.outputs]
     if not set(known) <= set(own):
         model = model._with_outputs(list(dict.fromkeys([*own, *known])))
     calls = inputs_of_calls(model.inputs, inputs, call_count(model, options.calls), options.seed)
-    report = Report(str(model._path), ran_on, notes=model._network.signature.notes)
+    report = Report(str(model._path), ran_on.name if ran_on else ORACLE, notes=model._network.signature.notes)
     try:
-        reference = Reference(model, calls[:1] if target == ORACLE else calls, options.tolerance)
+        reference = Reference(model, calls if ran_on else calls[:1], options.tolerance)
     except UndefinedResult as error:
         return replace(report, undefined=str(error))
     report = replace(report, calls=len(reference.calls))
     known = {spec.name: _as_result(known[spec.name], spec) for spec in model.outputs if spec.name in known}
-    if target == ORACLE:
+    if not ran_on:
         return _with_expected(report, reference, known, None, options.tolerance)
-    with reproducing_failures(options.reproducer, model, calls[0], ran_on, options.settings):
-        session = Session(compile_with(model, target, **options.settings))
+    with reproducing_failures(options.reproducer, model, calls[0], [ran_on], options.compiling):
+        session = Session(compile_with(model, targets, options.compiling))
         results = [session.run(arrays) for arrays in reference.calls]
-    report = _with_compiled(report, reference, results, options)
+    report = _with_compiled(report, ran_on, reference, results, options)
     is_compiled_right = report.ok
     report = _with_expected(report, reference, known, results[0], options.tolerance)
     if is_compiled_right and not report.ok:
@@ -186,9 +187,9 @@ def _as_result(given: np.ndarray, spec: TensorSpec) -> np.ndarray:
 
 
 def _with_compiled(
-    report: Report, reference: Reference, results: Sequence[Arrays], options: CheckOptions
+    report: Report, target: Target, reference: Reference, results: Sequence[Arrays], options: CheckOptions
 ) -> Report:
-    bench = Bench(report.target, options.settings, tolerance=options.tolerance)
+    bench = Bench(target, options.compiling, tolerance=options.tolerance)
     inquiry = Inquiry(reference, results, bench, lambda what: options.tell(f"{report.model} {what}"))
     fault = inquiry.find_fault(options.every_op)
     # Each output stands once: in the first call that is wrong, or else in the one that is furthest off.
@@ -201,7 +202,7 @@ def _with_compiled(
     if fault and fault.trial.exhibit:
         report = replace(report, exhibit=fault.trial.exhibit)
         if options.reproducer:
-            write_reproducer(options.reproducer, fault, report.target, options.settings)
+            write_reproducer(options.reproducer, fault, target, options.compiling)
             report = replace(report, reproducer=options.reproducer)
     return report
 

@@ -69,13 +69,13 @@ class Inquiry:
     def _judged(self, spec: TensorSpec, call: int) -> Exhibit:
         actual, wanted = self._results[call][spec.name], self._reference.results[call][spec.name]
         if not self._has_own_rule(spec):
-            return self._reference.judge(spec, actual, self._bench.target, call)
+            return self._reference.judge(spec, actual, self._bench.target.name, call)
         assert self._bench.tolerance
         return self._compared(spec, call, self._bench.tolerance.bound(wanted))
 
     def _compared(self, spec: TensorSpec, call: int, bound: Bound) -> Exhibit:
         actual, wanted = self._results[call][spec.name], self._reference.results[call][spec.name]
-        names = (spec.name, self._bench.target, ORACLE)
+        names = (spec.name, self._bench.target.name, ORACLE)
         return Exhibit(compare(names, actual, wanted, spec.element, bound, call), actual, wanted, bound)
 
     def _has_own_rule(self, spec: TensorSpec) -> bool:

@@ -1,8 +1,9 @@
 """A failing part as files that stock IREE's tools can run. No name from the model enters a command."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from ..core.graph import BackendError, DType, TensorSpec
 from ..core.graph.arrays import fit_inputs
 from ..core.system.files import make_folder, refuse_if_input, write_atomically
 from ..core.system.text import one_line, printable
+from ..core.targets import CompileOptions, Target
+from ..runtime.devices import resolve_targets
 from .compare import Exhibit, Tolerance, distances, finite_sizes
 from .localise import Bench, Fault, Part, Search, Trial
 
@@ -48,8 +51,8 @@ def reproducing_failures(
     folder: Path | None,
     model: Model,
     inputs: Mapping[str, Any] | None,
-    target: str,
-    settings: Mapping[str, Any],
+    targets: Sequence[Target],
+    options: CompileOptions,
     runs: bool = True,
 ) -> Iterator[None]:
     """If the compiler or the device fails inside, the error also tells where its reproducer is."""
@@ -58,9 +61,9 @@ def reproducing_failures(
     except BackendError as error:
         if folder:
             whole = Part(model, random_inputs(model.inputs) if inputs is None else inputs)
-            target = _failing_target(model, target.split(","), settings)
-            fault = Search(whole, Bench(target, settings, runs)).failing_part(error)
-            write_reproducer(folder, fault, target, settings)
+            target = _failing_target(model, resolve_targets(targets), options)
+            fault = Search(whole, Bench(target, options, runs)).failing_part(error)
+            write_reproducer(folder, fault, target, options)
             more = [*fault.lines(), f"wrote a reproducer: sh {folder / 'run.sh'}"]
         else:
             more = ["--reproducer DIR finds the op at fault, and writes the files for a bug report"]
@@ -68,25 +71,25 @@ def reproducing_failures(
         raise
 
 
-def _failing_target(model: Model, targets: list[str], settings: Mapping[str, Any]) -> str:
+def _failing_target(model: Model, targets: Sequence[Target], options: CompileOptions) -> Target:
     for target in targets[:-1]:
         try:
-            compile_with(model, target, **settings)
+            compile_with(model, [target], options)
         except BackendError:
             return target
     return targets[-1]
 
 
-def write_reproducer(folder: Path, fault: Fault, target: str, settings: Mapping[str, Any]) -> None:
+def write_reproducer(folder: Path, fault: Fault, target: Target, options: CompileOptions) -> None:
     trial, model = fault.trial, fault.trial.part.model
-    settings = {key: value for key, value in settings.items() if key != "dump_ir"}
+    options = replace(options, dump_ir=None)
     calls = [fit_inputs(model.inputs, inputs) for inputs in (*trial.part.earlier, trial.part.inputs)]
     arrays = [array for inputs in calls for array in inputs.values()]
     source = model.to_mlir()
     lines = [f"{model._path.name!r} on {target}", *fault.lines()]
     notes = [*map(one_line, lines), *([printable(trial.error)] if trial.error else [])]
     try:
-        module = lowered_text(model, target, **settings)
+        module = lowered_text(model, target, options)
     except BackendError:
         module = source
         notes.append("A pass of lowerdeck's failed, so module.mlir is not lowered, and IREE is not at fault.")
@@ -102,7 +105,7 @@ def write_reproducer(folder: Path, fault: Fault, target: str, settings: Mapping[
         "expected.npz": archive_bytes(trial.wanted),
         **{f"input_{at}.bin": array.tobytes() for at, array in enumerate(arrays)},
         **{f"expected_{at}.bin": trial.wanted[spec.name].tobytes() for at, spec in _compared(trial)},
-        "run.sh": _script(trial, target, compile_flags(target, **settings), flags).encode(),
+        "run.sh": _script(trial, target, compile_flags(target, options), flags).encode(),
     }
     if trial.part.earlier:
         files["calls.mlir"] = _caller(model, len(calls)).encode()
@@ -119,15 +122,15 @@ def _compared(trial: Trial) -> list[tuple[int, TensorSpec]]:
     return [(at, spec) for at, spec in enumerate(trial.part.model.outputs) if spec.name in names]
 
 
-def _script(trial: Trial, target: str, flags: list[str], tolerance_flags: list[str]) -> str:
-    model, kind = trial.part.model, target.partition(":")[0]
+def _script(trial: Trial, target: Target, flags: list[str], tolerance_flags: list[str]) -> str:
+    model = trial.part.model
     calls = len(trial.part.earlier) + 1
     expected = {at: f"{_type(spec)}=@expected_{at}.bin" for at, spec in _compared(trial)}
     run = [
         "iree-run-module",
         "--module=module.vmfb",
         *(["--module=calls.vmfb"] if trial.part.earlier else []),
-        f"--device={_DRIVERS.get(kind, kind)}",
+        f"--device={_DRIVERS.get(target.backend, target.backend)}",
         "--function=main",
         *(f"--input={_type(spec)}=@input_{at}.bin" for at, spec in enumerate(model.inputs * calls)),
         *(f"--expected_output={expected.get(at, '(ignored)')}" for at in range(len(model.outputs))),

@@ -7,9 +7,11 @@ import typer
 
 from .._bench.profile import Profile, profile_model
 from .._bench.timing import Latency, measure
+from .._checking.bounds import ORACLE
 from .._data.random_inputs import random_inputs
 from .._model import read_model
 from ..core.graph import InvalidInput
+from ..core.targets import parse_targets
 from ..runtime.session import Session
 from . import options
 from .inputs import ArrayFiles
@@ -39,19 +41,18 @@ def bench(
     """Measure latency, from numpy to numpy and on the device alone."""
     files = ArrayFiles(inputs)
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
-    settings = options.compile_settings(no_kernels, dump_ir, iree_flags)
+    compiling = options.compile_options(no_kernels, dump_ir, iree_flags)
     if profile:
-        if no_kernels or options.chosen_targets(target, device)[0].partition(":")[0] != "cpu":
+        targets = () if target == ORACLE else parse_targets(options.chosen_targets(target, device))
+        if no_kernels or not targets or targets[0].backend != "cpu":
             raise InvalidInput(
                 "--profile times generated kernels, so it needs a cpu target and no --no-kernels"
             )
         model = read_model(path, load)
         arrays = files.arrays(model.inputs) if files else random_inputs(model.inputs, seed)
-        _print_profile(
-            profile_model(model, arrays, target or "cpu", threads or 1, seconds, **settings), as_json
-        )
+        _print_profile(profile_model(model, arrays, targets, compiling, threads or 1, seconds), as_json)
         return
-    session = open_runner(path, load, target, settings, threads, device)
+    session = open_runner(path, load, target, compiling, threads, device)
     if not isinstance(session, Session):
         raise InvalidInput("bench times compiled code, not the oracle")
     arrays = files.arrays(session.inputs) if files else random_inputs(session.inputs, seed)

@@ -40,12 +40,13 @@ def bundle(
     writer.finish()
     names = [case.name for case in writer.cases]
     notes = [f"{case.name}: {line}" for case in writer.cases for line in case.notes]
+    written = [target.name for target in writer.targets]
     if as_json:
-        facts = {"path": str(folder), "targets": writer.targets, "cases": names, "bytes": writer.size}
+        facts = {"path": str(folder), "targets": written, "cases": names, "bytes": writer.size}
         return print_json(facts | {"notes": notes})
     for line in notes:
         note(line)
-    say(f"wrote {folder} ({writer.size / 1e6:.1f} MB): {', '.join(names)} for {', '.join(writer.targets)}")
+    say(f"wrote {folder} ({writer.size / 1e6:.1f} MB): {', '.join(names)} for {', '.join(written)}")
 
 
 def replay(context: typer.Context) -> None:

@@ -67,10 +67,10 @@ def check(
             continue
         for target in targets:
             own = re.sub(r"[^\w.-]", "_", f"{number}-{path.name[:80]}-{target}") if is_one_of_many else ""
-            settings = options.compile_settings(no_kernels, dump_ir and dump_ir / own, iree_flags)
+            compiling = options.compile_options(no_kernels, dump_ir and dump_ir / own, iree_flags)
             chosen = CheckOptions(
                 seed,
-                settings,
+                compiling,
                 every_op or bool(page),
                 reproducer and reproducer / own,
                 note,

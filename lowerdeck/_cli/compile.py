@@ -10,6 +10,8 @@ from .._checking.reproducer import reproducing_failures
 from .._compile import compile_with
 from .._model import read_model
 from ..core.system.files import write_atomically
+from ..core.targets import parse_targets
+from ..runtime.artifact import parts_of
 from ..runtime.devices import remarks_on
 from . import options
 from .inputs import ArrayFiles
@@ -68,13 +70,13 @@ def compile_(
     destination = destination or Path(f"{path.resolve().stem}.vmfb")
     options.refuse_overwriting(destination, [path, *files.paths])
     model = read_model(path, options.load_options(input_shapes, outputs, random_weights, files.shapes))
-    target = ",".join(options.chosen_targets(targets, device))
-    settings = options.compile_settings(no_kernels, dump_ir, iree_flags)
+    chosen = parse_targets(options.chosen_targets(targets, device))
+    compiling = options.compile_options(no_kernels, dump_ir, iree_flags)
     arrays = files.arrays(model.inputs) if files and reproducer else None
-    with reproducing_failures(reproducer, model, arrays, target, settings, runs=False):
-        artifact = compile_with(model, target, **settings)
+    with reproducing_failures(reproducer, model, arrays, chosen, compiling, runs=False):
+        artifact = compile_with(model, chosen, compiling)
     artifact.save(destination)
-    notes = [*artifact._signature.notes, *remarks_on(target)]
+    notes = [*parts_of(artifact).signature.notes, *remarks_on(chosen)]
     if as_json:
         signature = {"inputs": describe_specs(artifact.inputs), "outputs": describe_specs(artifact.outputs)}
         print_json({"path": str(destination), "target": artifact.target, **signature, "notes": notes})

@@ -13,7 +13,8 @@ import typer
 
 from ..core.graph import InvalidInput
 from ..core.system.files import write_atomically
-from ..runtime.devices import device_for, resolve_target, usable_cores
+from ..core.targets import parse_targets
+from ..runtime.devices import device_for, usable_cores
 from .options import Device, Json, NoKernels, chosen_targets
 from .output import print_json, print_table, say
 
@@ -66,7 +67,7 @@ def conformance(
     settings = Settings(tuple(chosen_targets(targets, device)), not no_kernels, constants_as_inputs)
     for target in settings.targets:
         if target != ORACLE and not scheduler:
-            device_for(resolve_target(target))
+            device_for(parse_targets(target))
     if junit and not junit.parent.is_dir():
         raise InvalidInput(f"cannot write {junit}: its folder does not exist")
     filters = operators or (), profiles or (), extensions or (), patterns or ()

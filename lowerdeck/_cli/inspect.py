@@ -8,12 +8,10 @@ import typer
 from .._model import survey_model
 from ..core.graph import LoadOptions, Signature, Unsupported
 from ..core.graph.signature import ARTIFACT_FORMAT
-from ..runtime.artifact import is_artifact_file, read_artifact
+from ..runtime.artifact import is_artifact_file, parts_of, read_artifact
 from . import options
 from .inputs import ArrayFiles
 from .output import describe_specs, print_json, print_table, say
-
-_INTERNAL_FACTS = ("targets", "longest_loop", "has_variables")
 
 
 def inspect(
@@ -58,13 +56,16 @@ def _model_facts(path: Path, load: LoadOptions) -> dict[str, Any]:
 
 def _artifact_facts(path: Path) -> dict[str, Any]:
     artifact = read_artifact(path)
+    parts = parts_of(artifact)
     return {
         "format": "vmfb",
         "version": str(ARTIFACT_FORMAT),
         "target": artifact.target,
-        **_signature_facts(artifact._signature),
-        **{key: value for key, value in artifact._build.items() if key not in _INTERNAL_FACTS},
-        "notes": list(artifact._signature.notes),
+        **_signature_facts(parts.signature),
+        "kernels": parts.build.kernels,
+        "multiply_adds": parts.build.multiply_adds,
+        "dispatches": parts.build.dispatches,
+        "notes": list(parts.signature.notes),
     }
 
 
@@ -80,7 +81,7 @@ def _print_facts(facts: dict[str, Any]) -> None:
             spec["name"],
             spec["dtype"],
             spec["shape"],
-            "optional" * ("optional" in spec),
+            "optional" if "optional" in spec else "",
             spec.get("image", ""),
         )
         for role in ("input", "output")

@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from .._checking.bounds import ORACLE
 from ..core.graph import InvalidInput, LoadOptions, Shape
+from ..core.targets import CompileOptions, parse_targets
 from ..runtime.devices import DEVICE_VARIABLE, select
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A TOSA graph or an Espresso network.")]
@@ -92,23 +94,22 @@ def load_options(
 
 
 def chosen_targets(targets: Sequence[str] | str | None, device: str | None) -> list[str]:
-    """With no --target, the kind of --device, or else the CPU."""
+    """With no --target, the back end of --device, or else the CPU."""
     named = [targets] if isinstance(targets, str) else list(dict.fromkeys(targets or ()))
-    kind = "cpu" if device is None else select(device)[0].kind
-    if device is not None and named and kind not in re.split("[:,]", ",".join(named)):
-        raise InvalidInput(f"--device {device} is a {kind} device, and cannot run {', '.join(named)}")
-    return named or [kind]
+    if device is None:
+        return named or ["cpu"]
+    backend = select(device)[0].backend
+    compiled = [name for name in named if name != ORACLE]
+    if named and not (compiled and any(target.backend == backend for target in parse_targets(compiled))):
+        raise InvalidInput(f"--device {device} is a {backend} device, and cannot run {', '.join(named)}")
+    return named or [backend]
 
 
-def compile_settings(no_kernels: bool, dump_ir: Path | None, iree_flags: list[str] | None) -> dict[str, Any]:
-    """The fields of the pipeline's CompileOptions that the user has set."""
+def compile_options(no_kernels: bool, dump_ir: Path | None, iree_flags: list[str] | None) -> CompileOptions:
     for flag in iree_flags or ():
         if not flag.startswith("-"):
             raise InvalidInput(f"--iree-flag takes a whole flag, such as --iree-opt-level=O2, not {flag!r}")
-    settings = {"dump_ir": dump_ir, "iree_flags": tuple(iree_flags or ())}
-    return {key: value for key, value in settings.items() if value} | (
-        {"kernels": False} if no_kernels else {}
-    )
+    return CompileOptions(kernels=not no_kernels, dump_ir=dump_ir, iree_flags=tuple(iree_flags or ()))
 
 
 def _parse_shape(option: str) -> tuple[str, Shape]:

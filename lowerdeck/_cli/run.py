@@ -49,7 +49,7 @@ def run(
     options.refuse_overwriting(destination, [path, *files.paths, *filter(None, [labels_file])])
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
     runner = open_runner(
-        path, load, target, options.compile_settings(no_kernels, dump_ir, iree_flags), threads, device
+        path, load, target, options.compile_options(no_kernels, dump_ir, iree_flags), threads, device
     )
     notes = list(signature_of(runner).notes)
     if isinstance(runner, Session) and (runner._had_choice or not runner._on_host):

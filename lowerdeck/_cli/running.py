@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from .._checking.check import ORACLE
 from .._compile import compile_with
 from .._model import Model, read_model
 from ..core.graph import InvalidInput, LoadOptions, Signature
-from ..runtime.artifact import is_artifact_file, read_artifact
-from ..runtime.devices import device_for, kind_of, resolve_target
+from ..core.targets import CompileOptions, parse_targets
+from ..runtime.artifact import is_artifact_file, parts_of, read_artifact
+from ..runtime.devices import device_for
 from ..runtime.session import Session
 from .options import chosen_targets
 
@@ -18,29 +18,33 @@ def open_runner(
     path: Path,
     load: LoadOptions,
     target: str | None,
-    settings: dict[str, Any],
+    options: CompileOptions,
     threads: int | None,
     device: str | None = None,
 ) -> Session | Model:
     if is_artifact_file(path):
-        if settings or replace(load, shape_hints={}) != LoadOptions():
+        if options != CompileOptions() or replace(load, shape_hints={}) != LoadOptions():
             raise InvalidInput(
                 f"{path} is already compiled: its shapes, outputs, weights, kernels and flags are fixed"
             )
         artifact = read_artifact(path)
-        held = artifact.target.split(",")
-        if target not in (None, *held, *map(kind_of, held)):
+        backends = {
+            name: held.backend
+            for held in parts_of(artifact).build.targets
+            for name in (held.name, held.backend)
+        }
+        if target is not None and target not in backends:
             raise InvalidInput(f"{path} is compiled for {artifact.target}, not {target}")
         if target and device:
             chosen_targets(target, device)
-        return Session(artifact, threads, device=device or (target and kind_of(target)))
+        return Session(artifact, threads, device=device or (target and backends[target]))
     (target,) = chosen_targets(target, device)
     if target == ORACLE:
         return read_model(path, load)
-    target = resolve_target(target)
+    targets = parse_targets(target)
     model = read_model(path, load)
-    device_for(target)
-    return Session(compile_with(model, target, **settings), threads)
+    device_for(targets)
+    return Session(compile_with(model, targets, options), threads)
 
 
 def signature_of(runner: Session | Model) -> Signature:

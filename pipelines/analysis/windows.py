@@ -61,15 +61,6 @@ def tap_counts(window: list[Axis]) -> np.ndarray:
     return np.outer(*counts)[:, :, None]
 
 
-def multiply_adds(op: Op) -> int:
-    if op.name == "tosa.matmul":
-        return op.output.size * op.input.shape[-1]
-    if "conv" not in op.name:
-        return 0
-    pixels = (op.input if op.name == "tosa.transpose_conv2d" else op.output).shape[:-1]
-    return math.prod(pixels) * type_of(op.operands[1]).size
-
-
 @dataclass(frozen=True)
 class Sampling:
     """For each output of one RESIZE axis: the two inputs, and the second's weight out of `unit`."""

@@ -1,14 +1,14 @@
 """The pass that puts kernels in the place of ops. What it leaves goes down the portable path."""
 
-import json
+from dataclasses import replace
 
 from iree.compiler import ir
 
+from ...core.targets import BuildInfo
 from ..analysis.contractions import Contraction, describe
 from ..analysis.fusion import Fuser, Group
-from ..analysis.windows import multiply_adds
+from ..analysis.work import multiply_adds
 from ..ir.ops import Op, blocks, operations, rewrite
-from ..iree.reflection import read_reflection
 from ..passes.fold_constants import remove_dead_ops
 from .frame import Kernel, Library
 from .isa import Isa
@@ -34,9 +34,9 @@ _CONTRACTIONS = (
 )
 
 
-def generate_kernels(module: ir.Module, isa: Isa, profile: bool = False) -> None:
+def generate_kernels(module: ir.Module, build: BuildInfo, isa: Isa, profile: bool = False) -> BuildInfo:
     main = ir.SymbolTable(module.operation)["main"].operation
-    work = json.loads(read_reflection(main, "build"))["multiply_adds"]
+    work = build.multiply_adds
     library = Library(module, isa, work > _WORK_FOR_THREADS, main.regions[0].blocks[0] if profile else None)
     _replace_layers(library)
     merge_linear_layers(module)
@@ -45,8 +45,7 @@ def generate_kernels(module: ir.Module, isa: Isa, profile: bool = False) -> None
     for block in reversed(list(blocks(main))):
         _BlockRewriter(library).run(block)
     remove_dead_ops(module)
-    if profile:
-        return_timings(main, library.timings)
+    return replace(build, profile=return_timings(main, library.timings)) if profile else build
 
 
 def _replace_layers(library: Library) -> None:

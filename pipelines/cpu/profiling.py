@@ -1,11 +1,11 @@
 """Returning each kernel's clock readings from `main`, behind its own results."""
 
-import json
 from dataclasses import replace
 
 from iree.compiler import ir
 
 from ...core.graph import Signature, TensorSpec
+from ...core.targets import KernelProfile, TimedKernel
 from ..ir.ops import Op, create, operations, type_of
 from ..iree.reflection import read_reflection, write_reflection
 from .frame import Timing
@@ -13,7 +13,7 @@ from .frame import Timing
 _FREE = ("tosa.const", "tosa.const_shape", "tosa.reshape")
 
 
-def return_timings(main: ir.Operation, timings: list[Timing]) -> None:
+def return_timings(main: ir.Operation, timings: list[Timing]) -> KernelProfile:
     body = main.regions[0].blocks[0]
     position = {op.operation: place for place, op in enumerate(body.operations)}
     timings = sorted(timings, key=lambda timing: position[timing.readings.owner.operation])
@@ -33,16 +33,6 @@ def return_timings(main: ir.Operation, timings: list[Timing]) -> None:
         for place, timing in enumerate(timings)
     ]
     write_reflection(main, "signature", replace(signature, outputs=(*signature.outputs, *clocks)).to_json())
-    profile = {
-        "kernels": [
-            (timing.name, timing.op.removeprefix("tosa."), timing.multiply_adds) for timing in timings
-        ],
-        "portable": [
-            Op(op).source_name
-            for op in operations(main)
-            if op.name.startswith("tosa.") and op.name not in _FREE
-        ],
-    }
-    write_reflection(
-        main, "build", json.dumps(json.loads(read_reflection(main, "build")) | {"profile": profile})
-    )
+    kernels = (TimedKernel(t.name, t.op.removeprefix("tosa."), t.multiply_adds) for t in timings)
+    portable = (op for op in operations(main) if op.name.startswith("tosa.") and op.name not in _FREE)
+    return KernelProfile(tuple(kernels), tuple(Op(op).source_name for op in portable))

@@ -1,14 +1,16 @@
 """Hold a module to what its GPU target has: f16 is emulated exactly, and the rest is refused by name."""
 
+from dataclasses import replace
+
 from iree.compiler import ir
 
 from ...core.graph import DType, Unsupported
+from ...core.targets import BuildInfo, Target
 from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT
 from ..arithmetic import small_floats
 from ..ir.numbers import Num
 from ..ir.ops import Op, operations, rewrite, type_of
-from ..iree.flags import Target, vulkan_device_attribute
-from ..iree.reflection import update_build
+from ..iree.flags import vulkan_device_attribute
 
 
 def emulate_f16(module: ir.Module) -> None:
@@ -37,14 +39,15 @@ def refuse_missing_types(module: ir.Module, target: Target) -> None:
                 raise Unsupported(f"{Op(op).source_name!r} needs int{8 * size}, which {target.name} lacks")
 
 
-def declare_device(module: ir.Module, target: Target, longest_loop: tuple[int, str]) -> None:
-    rounds, culprit = longest_loop
-    if target.chip.startswith("llvmpipe") and rounds >= LAVAPIPE_LOOP_LIMIT:
+def declare_device(module: ir.Module, build: BuildInfo, longest_loop: tuple[int, str]) -> BuildInfo:
+    (target,), (rounds, culprit) = build.targets, longest_loop
+    if target.is_lavapipe and rounds >= LAVAPIPE_LOOP_LIMIT:
         raise Unsupported(
             f"{culprit!r} loops {rounds:,} times in a thread, and lavapipe stops at {LAVAPIPE_LOOP_LIMIT:,}"
         )
-    if target.kind == "vulkan":
-        assert target.gpu
-        update_build(module, longest_loop=rounds)
-        device = vulkan_device_attribute(target.gpu)
-        module.operation.attributes["hal.device.targets"] = ir.Attribute.parse(f"[{device}]")
+    if target.backend != "vulkan":
+        return build
+    assert target.gpu
+    device = vulkan_device_attribute(target.gpu)
+    module.operation.attributes["hal.device.targets"] = ir.Attribute.parse(f"[{device}]")
+    return replace(build, longest_loop=rounds)

@@ -3,92 +3,94 @@
 IREE's own way compiles one program for all targets, and CPU kernels and shaders cannot be in one program.
 """
 
-import json
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import cast
 
 from iree.compiler import ir
 
-from ..compile import to_bytecode
+from ...core.targets import BuildInfo
 from ..ir.ops import create
-from .reflection import read_reflection, update_build
+from .reflection import describe_artifact, read_reflection
 from .run import run_iree
 
 _DEVICE_IDS = {"cpu": "local*", "vulkan": "vulkan", "cuda": "cuda"}
 
 
-def combine(parts: Mapping[str, bytes]) -> bytes:
-    """`parts` are modules after IREE's `hal` phase, by kind of device."""
+def combine(parts: Mapping[str, memoryview]) -> memoryview:
+    """`parts` are modules after IREE's `hal` phase, by back end."""
     with ir.Context(), ir.Location.unknown():
-        whole = _merged({kind: ir.Module.parse(part) for kind, part in parts.items()})
-        return run_iree(to_bytecode(whole), ["--compile-from=hal"])
+        whole = _merged({backend: ir.Module.parse(bytes(part)) for backend, part in parts.items()})
+        return run_iree(whole, ["--compile-from=hal"])
 
 
 def _merged(parts: Mapping[str, ir.Module]) -> ir.Module:
     mains = [ir.SymbolTable(part.operation)["main"].operation for part in parts.values()]
-    first, builds = mains[0], [json.loads(read_reflection(main, "build")) for main in mains]
+    first, builds = mains[0], [BuildInfo.from_json(read_reflection(main, "build")) for main in mains]
     whole = ir.Module.parse(_selector(list(parts), first.attributes["function_type"].value))
     symbols = ir.SymbolTable(whole.operation)
     symbols["main"].attributes["iree.reflection"] = first.attributes["iree.reflection"]
-    update_build(
-        whole,
-        targets=[build["targets"][0] for build in builds],
-        kernels=any(build["kernels"] for build in builds),
-        dispatches={build["targets"][0]: build["dispatches"] for build in builds},
-        longest_loop=max(build.get("longest_loop", 0) for build in builds),
+    build = replace(
+        builds[0],
+        targets=tuple(build.targets[0] for build in builds),
+        kernels=any(build.kernels for build in builds),
+        dispatches={build.targets[0].name: cast(int | None, build.dispatches) for build in builds},
+        longest_loop=max(build.longest_loop for build in builds),
     )
-    for kind, part in parts.items():
-        symbols[f"{kind}_main"].erase()
-        _prefix_symbols(part, kind)
+    describe_artifact(whole, build)
+    for backend, part in parts.items():
+        symbols[f"{backend}_main"].erase()
+        _prefix_symbols(part, backend)
         for op in list(part.body.operations):
             if op.operation.name == "util.initializer":
-                _only_on(kind, op.operation)
+                _only_on(backend, op.operation)
             whole.body.append(op)
     return whole
 
 
-def _selector(kinds: list[str], signature: ir.FunctionType) -> str:
+def _selector(backends: list[str], signature: ir.FunctionType) -> str:
     arguments = [f"%argument{at}" for at in range(len(signature.inputs))]
     parameters = ", ".join(f"{name}: {type_}" for name, type_ in zip(arguments, signature.inputs))
     results = ", ".join(f"%result{at}" for at in range(len(signature.results)))
     types = ", ".join(map(str, signature.results))
     text = ""
-    for kind in kinds:
+    for backend in backends:
         text += f"""
-util.func private @{kind}_main({parameters}) -> ({types})
-util.func private @is_{kind}() -> i1 {{
+util.func private @{backend}_main({parameters}) -> ({types})
+util.func private @is_{backend}() -> i1 {{
   %zero = arith.constant 0 : index
   %device = hal.devices.get %zero : !hal.device
   %ok, %matches = hal.device.query<%device : !hal.device>
-      key("hal.device.id" :: "{_DEVICE_IDS[kind]}") : i1, i1 = false
+      key("hal.device.id" :: "{_DEVICE_IDS[backend]}") : i1, i1 = false
   util.return %matches : i1
 }}"""
     text += f"\nutil.func public @main({parameters}) -> ({types}) attributes {{iree.abi.stub}} {{"
-    for kind in kinds:
+    for backend in backends:
         text += f"""
-  %is_{kind} = util.call @is_{kind}() : () -> i1
-  cf.cond_br %is_{kind}, ^on_{kind}, ^not_{kind}
-^on_{kind}:
-  {results.replace("%", f"%{kind}_")} = util.call @{kind}_main({", ".join(arguments)}) : {signature}
-  util.return {results.replace("%", f"%{kind}_")} : {types}
-^not_{kind}:"""
+  %is_{backend} = util.call @is_{backend}() : () -> i1
+  cf.cond_br %is_{backend}, ^on_{backend}, ^not_{backend}
+^on_{backend}:
+  {results.replace("%", f"%{backend}_")} = util.call @{backend}_main({", ".join(arguments)}) : {signature}
+  util.return {results.replace("%", f"%{backend}_")} : {types}
+^not_{backend}:"""
     return f"""{text}
   %unavailable = arith.constant 14 : i32
-  util.status.check_ok %unavailable, "this module needs a device of one of these kinds: {", ".join(kinds)}"
+  util.status.check_ok %unavailable, "this module needs a device of one of these kinds: {", ".join(backends)}"
   util.unreachable
 }}"""
 
 
-def _prefix_symbols(part: ir.Module, kind: str) -> None:
+def _prefix_symbols(part: ir.Module, backend: str) -> None:
     for op in part.body.operations:
         if "sym_name" in op.attributes:
             old = op.attributes["sym_name"].value
             for user in part.body.operations:
-                ir.SymbolTable.replace_all_symbol_uses(old, f"{kind}_{old}", user)
-            ir.SymbolTable.set_symbol_name(op, f"{kind}_{old}")
+                ir.SymbolTable.replace_all_symbol_uses(old, f"{backend}_{old}", user)
+            ir.SymbolTable.set_symbol_name(op, f"{backend}_{old}")
             op.attributes["sym_visibility"] = ir.StringAttr.get("private")
 
 
-def _only_on(kind: str, initializer: ir.Operation) -> None:
+def _only_on(backend: str, initializer: ir.Operation) -> None:
     """Initializers load code and upload weights. Those of the other targets must not run."""
     blocks = initializer.regions[0].blocks
     start, skip = blocks[0], blocks.append()
@@ -96,6 +98,6 @@ def _only_on(kind: str, initializer: ir.Operation) -> None:
         create("util.return")
     with ir.InsertionPoint(start.create_before()):
         truth = ir.IntegerType.get_signless(1)
-        matches = create("util.call", results=[truth], callee=ir.FlatSymbolRefAttr.get(f"is_{kind}"))
+        matches = create("util.call", results=[truth], callee=ir.FlatSymbolRefAttr.get(f"is_{backend}"))
         segments = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0, 0])}
         ir.Operation.create("cf.cond_br", [], [matches.result], segments, [start, skip])

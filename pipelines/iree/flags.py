@@ -1,12 +1,17 @@
-"""Target names, and what each one means to IREE. A name is checked here before IREE sees it."""
+"""What a target and the options mean to IREE."""
 
-from dataclasses import dataclass
+from ...core.targets import CompileOptions, Target
+from ...core.targets.gpus import PTX_VERSIONS, Gpu, ptx_level
 
-from ...core.graph import Unsupported
-from ...core.targets.cpus import CPU_LEVELS
-from ...core.targets.gpus import PTX_VERSIONS, Gpu, ptx_level, vulkan_gpu
-
-_FIRST_WITH_MMA_SYNC = 80
+COMMON_FLAGS = (
+    "--iree-input-type=none",
+    # Weights are already folded and packed; IREE would start a second compiler to look for more.
+    "--iree-opt-const-eval=false",
+    "--iree-opt-const-expr-hoisting=false",
+    "--iree-vm-bytecode-module-strip-source-map",
+    "--mlir-print-op-on-diagnostic=false",
+)
+_PART_FLAGS = ("--compile-to=hal", "--emit-mlir-bytecode")
 _SHADER_FLAGS = (
     # Shaders take each tensor as a binding of its own, from its first byte. IREE would merge them.
     "--iree-scheduling-optimize-bindings=false",
@@ -15,16 +20,13 @@ _SHADER_FLAGS = (
 )
 
 
-@dataclass(frozen=True)
-class Target:
-    kind: str
-    chip: str
-    flags: tuple[str, ...]
-    gpu: Gpu | None = None
-
-    @property
-    def name(self) -> str:
-        return f"{self.kind}:{self.chip}"
+def iree_flags(target: Target, options: CompileOptions) -> list[str]:
+    """All but COMMON_FLAGS. A Vulkan device is declared in the module."""
+    if target.backend == "vulkan":
+        own = list(_SHADER_FLAGS)
+    else:
+        own = _cpu_flags(target.chip) if target.backend == "cpu" else _cuda_flags(target.chip)
+    return [*own, *options.iree_flags, *(_PART_FLAGS if options.is_part else ())]
 
 
 def _cpu_flags(level: str) -> list[str]:
@@ -44,15 +46,14 @@ def _cpu_flags(level: str) -> list[str]:
     ]
 
 
-def _cuda_target(chip: str) -> Target:
+def _cuda_flags(chip: str) -> list[str]:
     level = ptx_level(chip)
-    flags = (
+    return [
         "--iree-hal-target-device=cuda",
         f"--iree-cuda-target=sm_{level}",
         f"--iree-cuda-target-features=+ptx{PTX_VERSIONS[level]}",
         *_SHADER_FLAGS,
-    )
-    return Target("cuda", chip, flags, Gpu(has_tensor_cores=level >= _FIRST_WITH_MMA_SYNC))
+    ]
 
 
 def vulkan_device_attribute(gpu: Gpu) -> str:
@@ -68,15 +69,3 @@ def vulkan_device_attribute(gpu: Gpu) -> str:
     info = f'#iree_gpu.target<arch = "", features = "spirv:v1.6,cap:Shader", wgp = <{limits}>>'
     executable = f'"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info = {info}}}'
     return f'#hal.device.target<"vulkan", [#hal.executable.target<{executable}>]> : !hal.device'
-
-
-def parse_target(name: str) -> Target:
-    """`name` is whole, such as `cpu:x86-64-v3`: choosing a chip for this machine is the runtime's job."""
-    kind, _, chip = name.partition(":")
-    if kind == "cuda":
-        return _cuda_target(chip)
-    if kind == "vulkan":
-        return Target(kind, chip, _SHADER_FLAGS, vulkan_gpu(chip))
-    if chip not in CPU_LEVELS:
-        raise Unsupported(f"unknown target {name!r}; cpu has {', '.join(CPU_LEVELS)}")
-    return Target(kind, chip, tuple(_cpu_flags(chip)))

@@ -4,8 +4,8 @@ Only IREE knows the number of dispatches, and only after the reflection strings 
 blank. And IREE writes SPIR-V 1.6 but labels it with an older version, under whose rules it is invalid.
 """
 
-import io
 import json
+import mmap
 import re
 import struct
 import zipfile
@@ -36,24 +36,26 @@ def read_count(statistics: Path) -> int | None:
         return None
 
 
-def finish(artifact: bytes, dispatches: int | None) -> bytes:
+def patch_vmfb(path: Path, dispatches: int | None) -> None:
+    """In place, so that the weights are never read."""
     blank = _COUNT % BLANK_COUNT
     filled = b'"dispatches": null'.ljust(len(blank)) if dispatches is None else _COUNT % dispatches
-    if not artifact.startswith(b"PK"):
-        return artifact.replace(blank, filled, 1)
-    edited = bytearray(artifact)
-    with zipfile.ZipFile(io.BytesIO(artifact)) as archive:
-        listing = archive.start_dir
-        for entry in archive.infolist():
-            if entry.filename == "module.fb":
-                _rewrite(edited, entry, listing, archive.read(entry).replace(blank, filled, 1))
-            elif entry.filename.endswith("spirv_fb.fb"):
-                _rewrite(edited, entry, listing, _SPIRV_HEADER.sub(b"\x06", archive.read(entry)))
-            listing += _DIRECTORY.size + sum(_DIRECTORY.unpack_from(artifact, listing)[1:])
-    return bytes(edited)
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        if content[:2] != b"PK":
+            if (start := content.find(blank)) >= 0:
+                content[start : start + len(blank)] = filled
+            return
+        with zipfile.ZipFile(path) as archive:
+            listing = archive.start_dir
+            for entry in archive.infolist():
+                if entry.filename == "module.fb":
+                    _rewrite(content, entry, listing, archive.read(entry).replace(blank, filled, 1))
+                elif entry.filename.endswith("spirv_fb.fb"):
+                    _rewrite(content, entry, listing, _SPIRV_HEADER.sub(b"\x06", archive.read(entry)))
+                listing += _DIRECTORY.size + sum(_DIRECTORY.unpack_from(content, listing)[1:])
 
 
-def _rewrite(archive: bytearray, entry: zipfile.ZipInfo, listing: int, content: bytes) -> None:
+def _rewrite(archive: mmap.mmap, entry: zipfile.ZipInfo, listing: int, content: bytes) -> None:
     start = entry.header_offset + _HEADER.size + sum(_HEADER.unpack_from(archive, entry.header_offset)[1:])
     archive[start : start + len(content)] = content
     for offset in (entry.header_offset + _HEADER_CHECKSUM, listing + _DIRECTORY_CHECKSUM):

@@ -1,8 +1,9 @@
 """The strings on `main` through which an artifact describes itself to the runtime."""
 
-import json
-
 from iree.compiler import ir
+
+from ...core.graph.signature import ARTIFACT_FORMAT
+from ...core.targets import BuildInfo
 
 
 def read_reflection(main: ir.Operation, key: str) -> str:
@@ -16,6 +17,8 @@ def write_reflection(main: ir.Operation, key: str, text: str) -> None:
     )
 
 
-def update_build(module: ir.Module, **facts: object) -> None:
+def describe_artifact(module: ir.Module, build: BuildInfo) -> None:
+    """Add, beside the importer's signature, what the runtime must know to run the module."""
     main = ir.SymbolTable(module.operation)["main"]
-    write_reflection(main, "build", json.dumps(json.loads(read_reflection(main, "build")) | facts))
+    write_reflection(main, "format", str(ARTIFACT_FORMAT))
+    write_reflection(main, "build", build.to_json())

@@ -3,39 +3,49 @@
 import sys
 from collections.abc import Sequence
 
+from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from ...core.graph import BackendError
-from ...core.system.processes import workplace
+from ...core.graph.signature import DESTINATION_ENTRY
+from ...core.system.pages import read_pages
+from ...core.system.processes import ToolSandbox, tool_sandbox
 from ...core.system.text import printable
-from . import patching as finishing
-
-COMMON_FLAGS = (
-    "--iree-input-type=none",
-    # Weights are already folded and packed; IREE would start a second compiler to look for more.
-    "--iree-opt-const-eval=false",
-    "--iree-opt-const-expr-hoisting=false",
-    "--iree-vm-bytecode-module-strip-source-map",
-    "--mlir-print-op-on-diagnostic=false",
-)
+from .flags import COMMON_FLAGS
+from .patching import counting_flags, patch_vmfb, read_count
 
 
-def run_iree(bytecode: bytes, flags: Sequence[str], shows_output: bool = False, entries: int = 1) -> bytes:
-    """`entries` is how many copies of the graph the module has, all of which IREE counts dispatches in."""
-    with workplace() as place:
-        output = place.folder / "module.vmfb"
-        statistics = place.folder / "statistics.json"
-        own_flags = [*COMMON_FLAGS, *finishing.counting_flags(statistics)]
-        command = [find_tool("iree-compile"), "-", "-o", str(output), *own_flags, *flags]
-        finished = place.run("iree-compile", command, bytecode)
+class IreeJob:
+    """A module on disk, so that its context can be freed before IREE starts."""
+
+    def __init__(self, sandbox: ToolSandbox, module: ir.Module) -> None:
+        self._sandbox, self._source = sandbox, sandbox.folder / "module.mlirbc"
+        with self._source.open("wb") as file:
+            module.operation.write_bytecode(file)
+        # IREE counts the dispatches of every entry point, and each is a copy of the graph.
+        self._entries = 2 if DESTINATION_ENTRY in ir.SymbolTable(module.operation) else 1
+
+    def run(self, flags: Sequence[str], shows_output: bool = False) -> memoryview:
+        output, statistics = (self._sandbox.folder / name for name in ("module.vmfb", "statistics.json"))
+        command = [find_tool("iree-compile"), str(self._source), "-o", str(output)]
+        finished = self._sandbox.run(
+            "iree-compile", [*command, *COMMON_FLAGS, *counting_flags(statistics), *flags]
+        )
         if shows_output:
             sys.stderr.write(printable((finished.stdout + finished.stderr).decode(errors="replace")))
         if finished.returncode:
             raise BackendError(_describe_failure(finished.returncode, finished.stderr))
-        if not output.exists():
+        if not output.exists() or not output.stat().st_size:
             raise BackendError("iree-compile wrote no module")
-        count = finishing.read_count(statistics)
-        return finishing.finish(output.read_bytes(), count and count // entries)
+        count = read_count(statistics)
+        patch_vmfb(output, count and count // self._entries)
+        with output.open("rb") as file:
+            return read_pages(file)
+
+
+def run_iree(module: ir.Module, flags: Sequence[str]) -> memoryview:
+    with tool_sandbox() as sandbox:
+        return IreeJob(sandbox, module).run(flags)
 
 
 def _describe_failure(status: int, output: bytes) -> str:

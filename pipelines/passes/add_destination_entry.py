@@ -3,36 +3,29 @@
 Allocating a result and mapping it into numpy is a fifth of the time of a call to a tiny graph.
 """
 
-import json
-
 from iree.compiler import ir
 
-from ...core.graph.signature import STANDING_ENTRY
+from ...core.graph.signature import DESTINATION_ENTRY
+from ...core.targets import BuildInfo
 from ..ir.ops import operations
 from ..ir.tensors import dispatch_result
-from ..iree.reflection import read_reflection
 
 # Beyond this the saving is lost in the work, and a second entry would only slow the compiler.
 _MOST_MULTIPLY_ADDS = 20_000_000
 _NOT_STRAIGHT = ("func.call", "util.call")
 
 
-def add_standing_entry(module: ir.Module) -> None:
+def add_destination_entry(module: ir.Module, build: BuildInfo) -> None:
     """Only for straight-line graphs whose results each come from a kernel, and so alias nothing."""
     main = ir.SymbolTable(module.operation)["main"].operation
-    build = json.loads(read_reflection(main, "build"))
     results = list(main.regions[0].blocks[0].operations)[-1].operands
     sources = {dispatch_result(value) for value in results}
-    if (
-        not 0 < build["multiply_adds"] <= _MOST_MULTIPLY_ADDS
-        or None in sources
-        or len(sources) != len(results)
-    ):
+    if not 0 < build.multiply_adds <= _MOST_MULTIPLY_ADDS or None in sources or len(sources) != len(results):
         return
     if any(op.name in _NOT_STRAIGHT for op in operations(main)):
         return
     entry = main.clone(ir.InsertionPoint(module.body)).operation
-    entry.attributes["sym_name"] = ir.StringAttr.get(STANDING_ENTRY)
+    entry.attributes["sym_name"] = ir.StringAttr.get(DESTINATION_ENTRY)
     del entry.attributes["iree.reflection"]
     block = entry.regions[0].blocks[0]
     roles: list[dict[str, ir.Attribute]] = [{} for _ in block.arguments]

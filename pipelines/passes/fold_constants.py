@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 from iree.compiler import ir
 
-from ..analysis.windows import multiply_adds
+from ..analysis.work import multiply_adds
 from ..ir.constants import constant_value, is_constant, tensor_constant
 from ..ir.known import TargetDependent
 from ..ir.ops import Op, operations, rewrite, type_of, users

@@ -40,7 +40,7 @@ class DeviceArray:
             immortal(self._view)
 
     def _check_process(self) -> None:
-        if self._found.kind != "cpu" and self._process != os.getpid():
+        if self._found.backend != "cpu" and self._process != os.getpid():
             raise InvalidInput(
                 f"this array is on {self._found.id} of the parent process; take np.asarray before a fork"
             )
@@ -50,7 +50,7 @@ class DeviceArray:
             raise ValueError("an array on a device reaches the host only by a copy")
         self._check_process()
         try:
-            if self._found.kind == "cpu":
+            if self._found.backend == "cpu":
                 return np.array(np.ndarray(self.shape, self.dtype, self._view.map()), dtype)
             return np.asarray(download(self._device, self._spec, self._view), dtype)
         except DEVICE_ERRORS as error:
@@ -61,9 +61,9 @@ class DeviceArray:
 
     def __dlpack__(self, *, stream: object = None) -> object:
         """A call is over when it returns, so no stream has anything to wait for."""
-        if self._found.kind == "vulkan" or self._spec.element in (DType.FP8E4M3, DType.FP8E5M2):
+        if self._found.backend == "vulkan" or self._spec.element in (DType.FP8E4M3, DType.FP8E5M2):
             raise Unsupported(
-                f"IREE offers no DLPack for {self._spec.element} on {self._found.kind}; use np.asarray"
+                f"IREE offers no DLPack for {self._spec.element} on {self._found.backend}; use np.asarray"
             )
         self._check_process()
         view = iree.HalBufferView(self._view.get_buffer(), self.shape, _dlpack_element(self._spec))
@@ -74,7 +74,7 @@ class DeviceArray:
 
 
 def _dlpack_place(found: Device) -> tuple[int, int]:
-    return _DLPACK_TYPES[found.kind], found.number
+    return _DLPACK_TYPES[found.backend], found.number
 
 
 def _dlpack_element(spec: TensorSpec) -> iree.HalElementType:
@@ -108,7 +108,7 @@ def _resident_view(
     place = getattr(array, "__dlpack_device__", None)
     if place is None or place()[0] == _DLPACK_TYPES["cpu"]:
         return None
-    if found.kind != "cuda" or tuple(place()) != _dlpack_place(found):
+    if found.backend != "cuda" or tuple(place()) != _dlpack_place(found):
         raise InvalidInput(f"input {spec.name!r} is on another device than the session's, {found.id}")
     foreign = device.from_dlpack_capsule(array.__dlpack__())
     if tuple(foreign.shape) != spec.shape or foreign.element_type != int(_dlpack_element(spec)):

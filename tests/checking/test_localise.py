@@ -11,6 +11,7 @@ from lowerdeck._checking.localise import Fault, Part, Trial
 from lowerdeck._checking.localise.parts import Cutter
 from lowerdeck._checking.localise.search import around, narrowest
 from lowerdeck._checking.reproducer import write_reproducer
+from lowerdeck.core.targets import CompileOptions
 from lowerdeck.pipelines.arithmetic.pointwise import RULES
 from support.devices import need_kernels
 from support.faults import run_reproducer
@@ -81,7 +82,7 @@ def test_a_wrong_rule_is_not_laid_on_the_kernels(faults, monkeypatch, kernels, p
     monkeypatch.setitem(RULES, "tosa.sub", lambda op, x, y: x + y)
     g, x = chain()
     g.output(x)
-    fault = checked(g, settings={"kernels": kernels}).fault
+    fault = checked(g, compiling=CompileOptions(kernels=kernels)).fault
     assert ([node.name for node in fault.nodes], fault.path) == (["second"], path)
 
 
@@ -103,7 +104,7 @@ def test_saturated_outputs_are_not_trusted(faults):
     g.output(g.op("GREATER", x, np.int32([[-99]])))
     assert "also checked up to 'third', which agrees" in str(checked(g))
     faults.flip("second", 2)
-    report = checked(g, settings={"use_cache": False})
+    report = checked(g, compiling=CompileOptions(use_cache=False))
     assert all(comparison.ok for comparison in report.comparisons)
     assert report.fault.headline == "SUB 'second' is wrong by itself"
 
@@ -205,7 +206,7 @@ def test_a_compiler_failure_is_cut_down_to_its_op(faults, tmp_path):
     g, x = chain()
     g.output(x)
     with pytest.raises(lowerdeck.Error, match="SUB 'second' fails to compile") as raised:
-        checked(g, reproducer=tmp_path / "bug", settings={"kernels": False})
+        checked(g, reproducer=tmp_path / "bug", compiling=CompileOptions(kernels=False))
     assert raised.value.exit_status == 4
     stock = run_reproducer(tmp_path / "bug")
     assert stock.returncode == 1
@@ -217,7 +218,7 @@ def test_a_failure_of_every_op_is_not_laid_on_the_first(tmp_path):
     g, x = chain()
     g.output(x)
     with pytest.raises(lowerdeck.Error, match="the cause may be a flag"):
-        checked(g, reproducer=tmp_path / "bug", settings={"iree_flags": ("--no-such-flag",)})
+        checked(g, reproducer=tmp_path / "bug", compiling=CompileOptions(iree_flags=("--no-such-flag",)))
 
 
 def test_a_time_out_leaves_the_whole_graph(faults, monkeypatch, tmp_path):

@@ -21,7 +21,7 @@ def gpus(request):
 
 def assert_right(gpus, model, inputs):
     for gpu in gpus:
-        session = lowerdeck.Session(lowerdeck.compile(model, gpu.target), device=gpu.id)
+        session = lowerdeck.Session(lowerdeck.compile(model, gpu.target.name), device=gpu.id)
         # A race need not show the first time.
         for _ in range(3):
             assert_same(session.run(inputs), model.evaluate(inputs))

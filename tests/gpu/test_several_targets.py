@@ -6,7 +6,8 @@ import pytest
 import lowerdeck
 from lowerdeck._data.random_inputs import random_inputs
 from lowerdeck.core.graph import InvalidInput, NoDevice
-from lowerdeck.runtime.devices import devices_of, resolve_target
+from lowerdeck.runtime.devices import devices_of
+from support.compiling import build_of, content_of, resolve_target
 from support.devices import need_vulkan
 from support.environment import EXAMPLES
 from support.tools import assert_same, command, run_with_stock_tool
@@ -34,8 +35,8 @@ def test_each_target_runs_in_a_session_and_in_the_stock_tool(compiled, kind, dri
 
 
 def test_the_cpu_gets_the_same_code_as_alone(compiled):
-    alone = lowerdeck.compile(lowerdeck.load(MODEL), "cpu")._build
-    assert compiled[0]._build["dispatches"][resolve_target("cpu")] == alone["dispatches"]
+    alone = build_of(lowerdeck.compile(lowerdeck.load(MODEL), "cpu"))
+    assert build_of(compiled[0]).dispatches[resolve_target("cpu")] == alone.dispatches
 
 
 def test_the_commands(compiled, tmp_path, capsys, monkeypatch):
@@ -76,7 +77,7 @@ def test_refusals():
 
 
 def test_a_changed_byte_is_noticed(compiled, tmp_path):
-    content = bytearray(compiled[0]._content)
+    content = bytearray(content_of(compiled[0]))
     content[content.index(b".version")] ^= 1
     (tmp_path / "changed.vmfb").write_bytes(content)
     with pytest.raises(lowerdeck.Error, match="checksums do not match"):

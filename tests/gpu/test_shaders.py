@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck._compile import lowered_text
 from lowerdeck.core.graph import NoDevice, Unsupported
-from lowerdeck.runtime.devices import resolve_target
 from support import gpu_graphs
+from support.compiling import build_of, lowered_text, resolve_target
 from support.devices import need_vulkan
 from support.gpu_graphs import quantised_layer, values
 from support.tools import assert_same
@@ -61,7 +60,7 @@ def test_a_layer_with_its_padding_and_tail_is_one_dispatch():
     g = GraphBuilder()
     x = g.input(values((1, 6, 6, 4), np.int8))
     g.output(quantised_layer(g, quantised_layer(g, quantised_layer(g, x, 5), 6), 7))
-    assert lowerdeck.compile(g.model(), "cuda:sm_80")._build["dispatches"] == 3
+    assert build_of(lowerdeck.compile(g.model(), "cuda:sm_80")).dispatches == 3
 
 
 @slow

@@ -8,12 +8,14 @@ import pytest
 from iree.compiler import CompilerToolError, compile_str
 
 import lowerdeck
-from lowerdeck._compile import compile_with
 from lowerdeck.core.graph import BackendError
-from lowerdeck.pipelines.compile import CompileOptions, compile_module, to_bytecode
+from lowerdeck.core.targets import BuildInfo, CompileOptions, Target
+from lowerdeck.pipelines.compile import lower
 from lowerdeck.pipelines.gpu.generic.halves import Carrier
-from lowerdeck.pipelines.iree.flags import Target
-from lowerdeck.runtime.devices import resolve_target
+from lowerdeck.pipelines.iree.patching import BLANK_COUNT
+from lowerdeck.pipelines.iree.reflection import describe_artifact
+from lowerdeck.pipelines.iree.run import run_iree
+from support.compiling import build_of, bytecode_for_stock_iree, compile_with, content_of, resolve_target
 from support.devices import need_tool, need_vulkan
 from support.gpu_graphs import product, values
 from support.stock_faults import WRONG_VALUES, known_fault
@@ -34,8 +36,12 @@ def flags(kind, chip):
 
 def with_irees_shaders(graph, kind, chip):
     """After lowerdeck's portable passes."""
-    options = CompileOptions(Target(kind, chip, tuple(flags(kind, chip))), use_cache=False)
-    return lowerdeck.Artifact(compile_module(graph.model()._emit(), options))
+    module = graph.model()._emit()
+    # Without kernels, the passes for a CPU are the portable ones alone.
+    lower(module, Target("cpu", "x86-64"), CompileOptions(kernels=False))
+    with module.context:
+        describe_artifact(module, BuildInfo((Target(kind, chip),), False, 0, False, BLANK_COUNT))
+    return lowerdeck.Artifact(run_iree(module, flags(kind, chip)))
 
 
 def graph_of(*builders):
@@ -81,7 +87,7 @@ def test_lowerdeck_has_none_of_them():
         i8_to_bf16,
     )
     assert lowerdeck.check(graph.model(), "vulkan", inputs=graph.arrays).ok
-    assert lowerdeck.compile(graph.model(), "cuda:sm_90")._build["dispatches"] >= 6
+    assert build_of(lowerdeck.compile(graph.model(), "cuda:sm_90")).dispatches >= 6
 
 
 @pytest.mark.parametrize("build", [i16_product, outer_reduction_and_its_broadcast])
@@ -111,7 +117,7 @@ def test_cuda_multiplies_integers_of_two_widths():
     ],
 )
 def test_the_tosa_pipeline_compiles(build, kind, chip, symptom):
-    module = to_bytecode(graph_of(build).model()._emit())
+    module = bytecode_for_stock_iree(graph_of(build).model(), "cuda:sm_80")
     with known_fault(CompilerToolError, symptom):
         compile_str(module, input_type="tosa", extra_args=flags(kind, chip))
 
@@ -135,7 +141,7 @@ def test_spirv_is_labelled_with_its_version(tmp_path):
 
 def test_cooperative_matrices_come_with_the_memory_model_that_they_require():
     graph = graph_of(lambda g: product(g, np.float16, 128, 64, 128, "f32"))
-    code = with_irees_shaders(graph, "vulkan", "ampere")._content
+    code = content_of(with_irees_shaders(graph, "vulkan", "ampere"))
     logical_vulkan_memory_model = np.uint32([3 << 16 | 14, 0, 3]).tobytes()
     assert b"SPV_KHR_cooperative_matrix" in code
     with known_fault(AssertionError, "no memory model"):

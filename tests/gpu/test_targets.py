@@ -10,6 +10,7 @@ import lowerdeck
 from lowerdeck.core.graph import InvalidInput, Unsupported
 from lowerdeck.core.targets.gpus import PTX_VERSIONS, ptx_level
 from support import gpu_graphs
+from support.compiling import content_of
 from support.devices import need_tool
 from support.environment import EXAMPLES
 from support.gpu_graphs import PADDED, product, script, values
@@ -23,7 +24,7 @@ def assert_valid(model, target):
     need_tool("ptxas" if target.startswith("cuda") else "spirv-val")
     artifact = lowerdeck.compile(model, target)
     assert shaders.complaints(artifact) == []
-    assert zipfile.ZipFile(io.BytesIO(artifact._content)).testzip() is None
+    assert zipfile.ZipFile(io.BytesIO(content_of(artifact))).testzip() is None
     return artifact
 
 

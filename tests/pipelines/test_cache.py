@@ -6,8 +6,9 @@ import sys
 import pytest
 
 import lowerdeck
-from lowerdeck._compile import compile_with
-from lowerdeck.pipelines import cache, compile
+from lowerdeck.pipelines import cache
+from lowerdeck.pipelines.iree.run import IreeJob
+from support.compiling import compile_with, content_of
 from support.environment import EXAMPLES
 from support.tools import command
 
@@ -21,13 +22,13 @@ def folder(monkeypatch, tmp_path):
 
 
 def test_a_damaged_entry_is_compiled_again_and_mended(folder, monkeypatch):
-    runs, run_iree = [], compile.run_iree
-    monkeypatch.setattr(compile, "run_iree", lambda *given: runs.append(1) or run_iree(*given))
+    runs, run_iree = [], IreeJob.run
+    monkeypatch.setattr(IreeJob, "run", lambda *given, **more: runs.append(1) or run_iree(*given, **more))
     model = lowerdeck.load(EXAMPLES / "quantised_conv.json")
-    good = lowerdeck.compile(model)._content
+    good = content_of(lowerdeck.compile(model))
     (entry,) = folder.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1] + b"!")
-    assert lowerdeck.compile(model)._content == lowerdeck.compile(model)._content == good
+    assert content_of(lowerdeck.compile(model)) == content_of(lowerdeck.compile(model)) == good
     assert len(runs) == 2
     assert folder.stat().st_mode & 0o077 == 0
 

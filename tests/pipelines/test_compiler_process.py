@@ -21,9 +21,9 @@ wait
 LOWERDECK = """
 import os, signal
 from lowerdeck._cli import main
-from lowerdeck.pipelines import iree_compiler
+from lowerdeck.pipelines.iree import run
 signal.signal(signal.SIGINT, signal.default_int_handler)
-iree_compiler.find_tool = lambda name: os.environ["COMPILER"]
+run.find_tool = lambda name: os.environ["COMPILER"]
 main()
 """
 

@@ -8,9 +8,10 @@ import pytest
 from iree.compiler import CompilerToolError, compile_str
 
 import lowerdeck
-from lowerdeck.pipelines.compile import CompileOptions, describe_artifact, to_bytecode
-from lowerdeck.pipelines.iree.flags import parse_target
+from lowerdeck.core.targets import CompileOptions, Target
+from lowerdeck.pipelines.iree.flags import iree_flags
 from lowerdeck.runtime.devices import missing_cpu_features
+from support.compiling import bytecode_for_stock_iree
 from support.stock_faults import WRONG_VALUES, known_fault
 from support.tools import assert_same
 from support.tosa_graphs import GraphBuilder
@@ -130,11 +131,11 @@ def test_lowerdeck_has_none_of_them(kernels):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_stock_iree(fault):
     graph, symptom = graph_of(fault), FAULTS[fault]
-    model, target = graph.model(), parse_target(f"cpu:{LEVEL}")
-    module = model._emit()
-    with module.context:
-        describe_artifact(module, CompileOptions(target, kernels=False))
-    compile_ = partial(compile_str, to_bytecode(module), input_type="tosa", extra_args=list(target.flags))
+    model, target = graph.model(), Target("cpu", LEVEL)
+    flags = iree_flags(target, CompileOptions())
+    compile_ = partial(
+        compile_str, bytecode_for_stock_iree(model, target.name), input_type="tosa", extra_args=flags
+    )
     if symptom != WRONG_VALUES:
         with known_fault(CompilerToolError, symptom):
             compile_()

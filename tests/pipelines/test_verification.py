@@ -1,8 +1,7 @@
 import pytest
 
-from lowerdeck._compile import compile_with
-from lowerdeck.pipelines import compile as pipeline
-from lowerdeck.pipelines.iree.run import run_iree
+from lowerdeck.pipelines.iree.run import IreeJob
+from support.compiling import compile_with
 from support.tosa_graphs import GraphBuilder
 
 
@@ -10,15 +9,15 @@ from support.tosa_graphs import GraphBuilder
 def test_only_a_module_of_kernels_skips_irees_verifier_and_its_bytes_are_the_same(
     monkeypatch, dtype, is_verified
 ):
-    outcomes = []
+    outcomes, run = [], IreeJob.run
 
-    def both_ways(bytecode, flags, *rest):
+    def both_ways(job, flags, **more):
         verified = [flag for flag in flags if flag != "--verify=false"]
-        content = run_iree(bytecode, flags, *rest)
-        outcomes.append((flags == verified, content == run_iree(bytecode, verified, *rest)))
+        content = run(job, flags, **more)
+        outcomes.append((flags == verified, content == run(job, verified, **more)))
         return content
 
-    monkeypatch.setattr(pipeline, "run_iree", both_ways)
+    monkeypatch.setattr(IreeJob, "run", both_ways)
     g = GraphBuilder()
     g.output(g.op("ABS", g.input((4, 40), dtype)))
     compile_with(g.model(), "cpu:x86-64-v3", use_cache=False)

@@ -96,7 +96,7 @@ def busy(target):
             return ONES["x"]
 
     def hold_devices():
-        with devices._opening:
+        with devices.opening._opening:
             np.asarray(Slow())
 
     threads = [threading.Thread(target=call, args=(session, {"x": Slow()})) for session in sessions]

@@ -9,15 +9,21 @@ from types import SimpleNamespace
 import pytest
 
 from lowerdeck.core.graph import NoDevice
+from lowerdeck.core.targets import parse_targets
 from lowerdeck.core.targets.gpus import Gpu
 from lowerdeck.runtime import devices
-from lowerdeck.runtime.devices import chips, device_for, devices_of, probes, resolve_target
+from lowerdeck.runtime.devices import chips, devices_of, native, probes
+from support.compiling import resolve_target
 from support.devices import need_tool, need_vulkan
 from support.environment import EXAMPLES
 from support.tools import command
 
 NVIDIA, AMD, ARM, QUALCOMM, INTEL, MESA = 0x10DE, 0x1002, 0x13B5, 0x5143, 0x8086, 0x10005
 FULL = Gpu(shared_bytes=48 << 10)
+
+
+def device_for(names, selector=None):
+    return devices.device_for(parse_targets(names), selector)
 
 
 def vulkan(vendor, product=0, gpu=FULL, type="discrete", name="card"):
@@ -59,7 +65,7 @@ def machine(monkeypatch):
             entries = [entry | {"device_id": number} for number, entry in enumerate(listed[kind], 1)]
             return SimpleNamespace(query_available_devices=lambda: entries)
 
-        monkeypatch.setattr(devices, "_gpu_driver", hal_driver)
+        monkeypatch.setattr(native, "gpu_driver", hal_driver)
         monkeypatch.setattr(probes, "vulkan_facts", lambda: list(cards))
         monkeypatch.setattr(probes, "load_library", lambda name: CudaDriver(capabilities, driver))
         forget()
@@ -96,7 +102,7 @@ def test_a_vulkan_device_gets_a_target_that_it_runs(facts, chip):
 )
 def test_a_cuda_device_gets_a_target_that_its_driver_reads(machine, capability, driver, chip):
     machine(capabilities=[capability], driver=driver)
-    assert resolve_target("cuda") == device_for(f"cuda:{chip}").target == f"cuda:{chip}"
+    assert resolve_target("cuda") == device_for(f"cuda:{chip}").target.name == f"cuda:{chip}"
 
 
 @pytest.mark.parametrize(
@@ -162,7 +168,7 @@ def test_the_devices_command(machine, capsys, monkeypatch):
 def test_without_drivers_there_are_defaults_and_advice(machine, capsys, monkeypatch):
     machine()
     assert resolve_target("vulkan,cuda") == "vulkan:generic,cuda:sm_80"
-    assert "the default, vulkan:generic" in devices.remarks_on("vulkan")[0]
+    assert "the default, vulkan:generic" in devices.remarks_on(parse_targets("vulkan"))[0]
     for kind, advice in [("vulkan", "mesa-vulkan-drivers"), ("cuda", "NVIDIA's driver")]:
         outcome = command(capsys, monkeypatch, "run", EXAMPLES / "quantised_conv.json", "--target", kind)
         assert (outcome.status, advice in outcome.err) == (3, True)
@@ -196,7 +202,7 @@ def test_lavapipe_is_closed_after_its_last_array(tmp_path):
     program = """
 import sys, threading, numpy as np, lowerdeck
 from lowerdeck._data.random_inputs import random_inputs
-from lowerdeck.runtime.devices import _open_gpus
+from lowerdeck.runtime.devices.opening import _open_gpus
 
 def settle():
     for thread in threading.enumerate():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from lowerdeck.core.graph import NoDevice
+from lowerdeck.core.targets import Target
 from lowerdeck.runtime import devices
 from support.devices import need_vulkan
 from support.environment import ROOT
@@ -22,6 +23,6 @@ def test_sessions_after_a_fork(scenario, target):
 
 
 def test_cuda_that_the_parent_started_is_refused(monkeypatch):
-    monkeypatch.setattr(devices, "_started_by_parent", {"cuda"})
+    monkeypatch.setattr(devices.opening, "_started_by_parent", {"cuda"})
     with pytest.raises(NoDevice, match="spawn"):
-        devices.open_device(devices.Device("cuda", "card", "cuda:sm_80", 1), 1, object())
+        devices.open_device(devices.Device("card", Target("cuda", "sm_80"), 1), 1, object())

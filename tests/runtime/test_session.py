@@ -12,6 +12,7 @@ import pytest
 import lowerdeck
 from lowerdeck.core.graph import InvalidInput, NoDevice
 from lowerdeck.runtime import devices
+from support.compiling import build_of
 from support.tosa_graphs import GraphBuilder
 
 LARGE = (512, 256)
@@ -93,8 +94,8 @@ def test_a_large_input_may_start_at_any_address_and_is_left_alone():
 
 
 def test_a_cpu_that_lacks_the_features_is_an_error(small, monkeypatch):
-    needed = devices.CPU_LEVELS[small.target.partition(":")[2]][-1]
-    monkeypatch.setitem(devices.__cpu_features__, needed.upper(), False)
+    needed = devices.discovery.CPU_LEVELS[build_of(small).targets[0].chip][-1]
+    monkeypatch.setitem(devices.discovery.__cpu_features__, needed.upper(), False)
     with pytest.raises(NoDevice, match=f"lacks {needed}"):
         lowerdeck.Session(small)
 

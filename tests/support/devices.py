@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from lowerdeck.pipelines.cpu.isa import ISAS
-from lowerdeck.runtime.devices import devices_of, resolve_target
+from lowerdeck.runtime.devices import devices_of
 from support.environment import missing
 
 
@@ -20,7 +20,7 @@ def need_tool(name):
 
 def need_kernels():
     """The name of this CPU's level. A CPU too old for kernels is a skip, even in CI."""
-    level = resolve_target("cpu").partition(":")[2]
+    level = devices_of("cpu")[0].target.chip
     if level not in ISAS:
         pytest.skip(f"no kernels are generated for {level}")
     return level

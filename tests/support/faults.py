@@ -28,8 +28,10 @@ class Faults:
     def add_pass(self, run, first=True, when=lambda options: True):
         passes_for = pipeline.passes_for
 
-        def with_fault(options):
-            own, planted = passes_for(options), {f"planted-{id(run)}": run} if when(options) else {}
+        def with_fault(target, options):
+            own, planted = passes_for(target, options), {}
+            if when(options):
+                planted[f"planted-{id(run)}"] = lambda module, _: run(module)
             return planted | own if first else own | planted
 
         self._patch(pipeline, "passes_for", with_fault)

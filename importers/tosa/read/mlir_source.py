@@ -10,7 +10,7 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from ....core.graph import InvalidModel, Unsupported
-from ....core.system.processes import workplace
+from ....core.system.processes import tool_sandbox
 from ..upgrade.doubles import fold_doubles
 from .document import Document
 from .earlier_mlir import respelled
@@ -74,7 +74,7 @@ def _progress(failure: str) -> tuple[bool, int]:
 
 def _parse_safely(source: str | bytes) -> ir.Module:
     content = source if isinstance(source, bytes) else source.encode()
-    with workplace() as place:
+    with tool_sandbox() as place:
         tried = place.run("MLIR's parser", [sys.executable, "-P", "-c", _TRY_PARSING], content)
     if tried.returncode not in (0, 1):
         raise InvalidModel("MLIR's parser crashes on it: it is damaged, or nested too deeply")
@@ -90,7 +90,7 @@ def _first_error(error: Exception) -> str:
 def read_tflite(path: Path) -> Document:
     if importlib.util.find_spec("tosa_converter_for_tflite") is None:
         raise Unsupported("reading TFLite needs Arm's converter: pip install tosa-converter-for-tflite")
-    with workplace() as place:
+    with tool_sandbox() as place:
         bytecode = place.folder / "model.mlirbc"
         command = [sys.executable, "-P", "-c", _CONVERT, str(path.resolve()), str(bytecode)]
         done = place.run("the TFLite converter", command)

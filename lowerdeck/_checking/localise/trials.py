@@ -2,13 +2,13 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from ..._compile import compile_with, lowered_text
 from ...core.graph import BackendError, Error, UndefinedResult, Unsupported
 from ...core.graph.cutting import touches_state
+from ...core.targets import CompileOptions, Target
 from ...runtime.session import Session
 from ..bounds import Reference
 from ..compare import Comparison, Exhibit, Tolerance, beyond, relative_error, usual_error
@@ -61,15 +61,15 @@ class Bench:
     """One target and one set of compile options. With `runs` off, parts are only compiled."""
 
     def __init__(
-        self, target: str, settings: Mapping[str, Any], runs: bool = True, tolerance: Tolerance | None = None
+        self, target: Target, options: CompileOptions, runs: bool = True, tolerance: Tolerance | None = None
     ) -> None:
         self.target, self.runs, self.tolerance = target, runs, tolerance
-        self.settings = {key: value for key, value in settings.items() if key != "dump_ir"}
+        self.options = replace(options, dump_ir=None)
         self.compiles = 0
 
-    def run(self, part: Part, **changes: Any) -> Values:
+    def run(self, part: Part, options: CompileOptions | None = None) -> Values:
         self.compiles += 1
-        artifact = compile_with(part.model, self.target, **self.settings | changes)
+        artifact = compile_with(part.model, [self.target], options or self.options)
         if not self.runs:
             return {}
         session = Session(artifact)
@@ -77,19 +77,20 @@ class Bench:
             session.run(inputs)
         return session.run(part.inputs)
 
-    def attempt(self, part: Part, **changes: Any) -> Trial:
+    def attempt(self, part: Part, options: CompileOptions | None = None) -> Trial:
         reference = self.reference(part)
         if self.runs and not reference:
             return Trial(part)
         wanted = reference.results[-1] if reference else {}
         try:
-            actual = self.run(part, **changes)
+            actual = self.run(part, options)
         except (BackendError, Unsupported) as error:
             return Trial(part, wanted, error=error)
         if not (reference and self.runs):
             return Trial(part, wanted)
         judged = (
-            reference.judge(s, actual[s.name], self.target, len(part.earlier)) for s in part.model.outputs
+            reference.judge(s, actual[s.name], self.target.name, len(part.earlier))
+            for s in part.model.outputs
         )
         return Trial(part, wanted, actual, next((found for found in judged if not found.comparison.ok), None))
 
@@ -102,16 +103,16 @@ class Bench:
     def path_at_fault(self, part: Part, fails: Callable[[Trial], bool]) -> str | None:
         if not self._is_tuned(part):
             return "portable"
-        portable = self.attempt(part, kernels=False)
+        portable = self.attempt(part, replace(self.options, kernels=False))
         return "both" if fails(portable) else None if portable.error else "tuned"
 
     def _is_tuned(self, part: Part) -> bool:
         """Whether `--no-kernels` would change how the part is compiled."""
-        if not self.settings.get("kernels", True):
+        if not self.options.kernels:
             return False
         try:
             tuned, portable = (
-                lowered_text(part.model, self.target, **self.settings | {"kernels": kernels})
+                lowered_text(part.model, self.target, replace(self.options, kernels=kernels))
                 for kernels in (True, False)
             )
         except (BackendError, Unsupported):
@@ -137,7 +138,7 @@ def trace(cutter: Cutter, bench: Bench) -> tuple[tuple[Step, ...], Values]:
                 relative_error(actual, wanted, spec.element),
                 bool(beyond(tolerance, actual, wanted, spec.element).any()),
                 relative_error(actual, own.results[0][spec.name], spec.element) if own else None,
-                own is not None and not own.judge(spec, actual, bench.target).comparison.ok,
+                own is not None and not own.judge(spec, actual, bench.target.name).comparison.ok,
             )
             steps.append(step)
     return tuple(steps), seen

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck._compile import compile_with
 from lowerdeck.core.graph import InvalidModel
 from lowerdeck.pipelines.ir.constants import is_constant
 from lowerdeck.pipelines.ir.ops import operations
 from lowerdeck.pipelines.passes.fold_constants import fold_constants
+from support.compiling import build_of, compile_with
 from support.devices import need_kernels
 from support.environment import sample
 from support.tosa_graphs import GraphBuilder
@@ -72,7 +72,7 @@ def test_an_export_runs_exactly_in_kernels(name):
         computing = [op for op in operations(module.operation) if len(op.operands)]
         assert computing and not any(all(map(is_constant, op.operands)) for op in computing)
     artifact = compile_with(model, "cpu", profile=True)
-    assert artifact._build["profile"]["portable"] == []
+    assert build_of(artifact).profile.portable == ()
     results = lowerdeck.Session(artifact).run(dict(np.load(folder / "inputs.npz")))
     for output, wanted in np.load(folder / "expected.npz").items():
         np.testing.assert_array_equal(results[output], wanted)

@@ -9,13 +9,13 @@ from iree.compiler import ir
 
 import lowerdeck
 from lowerdeck._bench.profile import profile_model
-from lowerdeck._compile import compile_with
-from lowerdeck.pipelines.compile import CompileOptions, lower
+from lowerdeck.core.targets import CompileOptions, Target
+from lowerdeck.pipelines.compile import lower
 from lowerdeck.pipelines.cpu import generate
 from lowerdeck.pipelines.cpu.isa import ISAS
 from lowerdeck.pipelines.ir.ops import operations
-from lowerdeck.pipelines.iree.flags import parse_target
 from lowerdeck.runtime.devices import missing_cpu_features
+from support.compiling import compile_with
 from support.devices import need_kernels
 from support.emulation import emulate
 from support.environment import sample, sample_names
@@ -28,7 +28,7 @@ LEVELS = pytest.mark.parametrize("level", ISAS)
 
 def lowered_ops(model, level):
     module = model._emit()
-    lower(module, CompileOptions(parse_target(f"cpu:{level}")))
+    lower(module, Target("cpu", level), CompileOptions())
     executables = [op.operation for op in module.body.operations if op.operation.name == "stream.executable"]
     return Counter(
         op.name for op in [*executables, *operations(ir.SymbolTable(module.operation)["main"].operation)]

@@ -3,6 +3,7 @@
 import numpy as np
 
 import lowerdeck
+from support.compiling import build_of
 from support.espresso_nets import Net
 
 
@@ -46,5 +47,5 @@ def test_a_long_sequence_takes_no_more_dispatches_than_a_short_one(tmp_path):
         net = Net()
         add_lstm(net, 16, steps, 1, 1, np.float32)
         model = lowerdeck.load(net.write(tmp_path / str(steps)))
-        counts.append(lowerdeck.compile(model, "cpu:x86-64-v3")._build["dispatches"])
+        counts.append(build_of(lowerdeck.compile(model, "cpu:x86-64-v3")).dispatches)
     assert counts == [2, 2]

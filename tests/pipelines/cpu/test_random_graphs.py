@@ -6,9 +6,9 @@ import re
 import pytest
 
 import lowerdeck
-from lowerdeck._compile import compile_with, lowered_text
 from lowerdeck.pipelines.cpu.isa import ISAS
 from lowerdeck.runtime.devices import missing_cpu_features
+from support.compiling import compile_with, lowered_text
 from support.devices import need_kernels, need_vulkan
 from support.emulation import emulate
 from support.environment import missing

@@ -1,0 +1,115 @@
+"""This machine's devices, and the target that each one gets."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+from ...core.targets import Target
+from ...core.targets.cpus import CPU_LEVELS
+from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT
+from . import chips, native, probes
+
+_BELOW_BASELINE = "IREE needs Vulkan 1.3 with scalar block layout; install a newer driver"
+# A Vulkan driver that runs on the CPU is much slower than the CPU's own kernels.
+_BEST_FIRST = ("cuda", "discrete", "integrated", "virtual", "other", "cpu", "software")
+_INSTALL_HINT = {
+    "cpu": f"lowerdeck compiles for {', '.join(CPU_LEVELS)}",
+    "vulkan": "install your GPU's Vulkan driver, or mesa-vulkan-drivers for one that runs on the CPU",
+    "cuda": "install NVIDIA's driver, which provides libcuda",
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    # It has no chip if the device does not say what it is.
+    target: Target
+    driver_id: int = 0
+    facts: probes.VulkanFacts | probes.CudaFacts | None = None
+    # Why it can run nothing, if so.
+    obstacle: str = ""
+
+    @property
+    def backend(self) -> str:
+        return self.target.backend
+
+    @property
+    def is_software(self) -> bool:
+        return self.rank() == _BEST_FIRST.index("software")
+
+    @property
+    def number(self) -> int:
+        return max(self.driver_id - 1, 0)
+
+    @property
+    def id(self) -> str:
+        return f"{self.backend}:{self.number}"
+
+    def __str__(self) -> str:
+        return f"{self.id} ({self.name})"
+
+    def rank(self) -> int:
+        return _BEST_FIRST.index(
+            self.facts.type if isinstance(self.facts, probes.VulkanFacts) else self.backend
+        )
+
+    def shortfalls(self, target: Target, longest_loop: int = 0) -> list[str]:
+        if self.facts is None:
+            return missing_cpu_features(target.chip)
+        lacking = chips.shortfalls(self.facts, target.chip)
+        if self.target.is_lavapipe and longest_loop >= LAVAPIPE_LOOP_LIMIT:
+            lacking.append(f"loops of {longest_loop:,} rounds")
+        return lacking
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def missing_cpu_features(level: str) -> list[str]:
+    return [feature for feature in CPU_LEVELS[level] if not __cpu_features__.get(feature.upper())]
+
+
+@cache
+def devices_of(backend: str) -> tuple[Device, ...]:
+    """Those that can run something, best first."""
+    return tuple(sorted((d for d in all_devices_of(backend) if not d.obstacle), key=Device.rank))
+
+
+@cache
+def all_devices_of(backend: str) -> tuple[Device, ...]:
+    if backend == "cpu":
+        levels = [level for level in CPU_LEVELS if not missing_cpu_features(level)]
+        return tuple(Device(f"{usable_cores()} cores", Target("cpu", level)) for level in levels[:1])
+    try:
+        listed = native.gpu_driver(backend).query_available_devices()
+    except (RuntimeError, ValueError, IndexError):
+        return ()
+    if backend == "cuda":
+        return tuple(map(_cuda_device, listed))
+    by_path = {f"GPU-{facts.uuid}": facts for facts in probes.vulkan_facts()}
+    return tuple(_vulkan_device(entry, by_path.get(entry["path"])) for entry in listed)
+
+
+def _vulkan_device(entry: dict[str, Any], facts: probes.VulkanFacts | None) -> Device:
+    if facts is None or entry["name"].endswith("[below baseline]"):
+        return Device(entry["name"], Target("vulkan"), entry["device_id"], None, _BELOW_BASELINE)
+    return Device(facts.name, Target("vulkan", chips.vulkan_chip(facts)), entry["device_id"], facts)
+
+
+def _cuda_device(entry: dict[str, Any]) -> Device:
+    facts = probes.cuda_facts(entry["device_id"] - 1)
+    if facts is None:
+        return Device(entry["name"], Target("cuda"), entry["device_id"], None, "its driver does not answer")
+    chip = chips.cuda_chip(facts)
+    lacking = chips.shortfalls(facts, chip if facts.capability >= 60 else "sm_60")
+    obstacle = f"it lacks {', '.join(lacking)}" if lacking else ""
+    return Device(entry["name"], Target("cuda", chip), entry["device_id"], facts, obstacle)
+
+
+def why_no_device(backend: str) -> str:
+    unusable = [f"{device.name} cannot be used: {device.obstacle}" for device in all_devices_of(backend)]
+    return "; ".join(unusable) or f"no {backend} device was found; {_INSTALL_HINT[backend]}"

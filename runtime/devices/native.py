@@ -1,0 +1,30 @@
+"""IREE's objects that last as long as the process."""
+
+import ctypes
+from functools import cache
+from typing import TypeVar
+
+import iree.runtime as iree
+from iree.runtime import _binding
+
+# The back ends whose drivers this process has started.
+started: set[str] = set()
+_Native = TypeVar("_Native")
+
+
+def immortal(native: _Native) -> _Native:
+    """IREE crashes if a buffer outlives its device, and Python frees things in any order at exit."""
+    _binding.disable_leak_checker()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
+    return native
+
+
+@cache
+def vm_instance() -> iree.VmInstance:
+    return immortal(iree.VmInstance())
+
+
+@cache
+def gpu_driver(backend: str) -> iree.HalDriver:
+    started.add(backend)
+    return immortal(_binding.create_hal_driver(backend))

@@ -1,0 +1,39 @@
+"""The compiler's internal entry points, taking targets by name."""
+
+import io
+
+from lowerdeck import _compile
+from lowerdeck.core.targets import CompileOptions, Target, names_of, parse_targets
+from lowerdeck.pipelines.compile import initial_build
+from lowerdeck.pipelines.iree.reflection import describe_artifact
+from lowerdeck.runtime.artifact import parts_of
+from lowerdeck.runtime.devices import resolve_targets
+
+
+def resolve_target(names):
+    return names_of(resolve_targets(parse_targets(names)))
+
+
+def compile_with(model, target, **options):
+    return _compile.compile_with(model, parse_targets(target), CompileOptions(**options))
+
+
+def lowered_text(model, target, **options):
+    return _compile.lowered_text(model, Target.parse(resolve_target(target)), CompileOptions(**options))
+
+
+def build_of(artifact):
+    return parts_of(artifact).build
+
+
+def content_of(artifact):
+    return bytes(parts_of(artifact).content)
+
+
+def bytecode_for_stock_iree(model, target):
+    """The imported module, with what a Session needs to open the result."""
+    module, buffer = model._emit(), io.BytesIO()
+    with module.context:
+        describe_artifact(module, initial_build(module, Target.parse(target), CompileOptions(kernels=False)))
+    module.operation.write_bytecode(buffer)
+    return buffer.getvalue()
