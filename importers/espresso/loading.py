@@ -9,7 +9,7 @@ from ...core.graph.cutting import cut
 from ...core.graph.errors import blaming
 from ...core.system.files import read_file
 from ..coreml import folder
-from .building import Finding, Walk
+from .inference import Finding, Walk
 from .read.input_shapes import default_shapes, settle, unknown_shapes_message
 from .read.source import Source, read_source
 from .read.weights import AbsentWeights, RandomWeights, StoredWeights, Weights

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from ...core.graph import DType, Graph, Signature, TensorSpec
 from ..coreml.description import Feature
-from .building import Finding, image_colours
+from .inference import Finding, image_colours
 from .read.source import Source, five_axes
 from .rules import MOVES, SLICES
 from .rules.layer import K

@@ -7,7 +7,7 @@ from ....core.graph.arrays import without_unit_axes
 from ....core.graph.errors import blaming
 from ...coreml.description import UNBOUNDED, Feature
 from ..rules.layer import K, N
-from .blob_shapes import MAX_RANK, check_shape
+from .axes import MAX_RANK, check_shape
 from .source import Recorded, Source, five_axes, with_rank
 
 _FIRST_EXACT_RANK_SPECIFICATION = 4

@@ -13,7 +13,7 @@ from ....core.system.files import read_file
 from ....core.system.limits import NET_BYTES
 from ...coreml import folder
 from ...coreml.description import Description, Preprocessing, read_description, read_preprocessing
-from .blob_shapes import MAX_RANK
+from .axes import MAX_RANK
 from .text import read_object
 
 AXIS_NAMES = ("seq", "n", "k", "h", "w")

@@ -10,7 +10,7 @@ import numpy as np
 from ....core.graph import InvalidModel, Shape, Unsupported
 from ....core.graph.errors import blaming
 from ....core.system.limits import ELEMENTS
-from ..read.blob_shapes import MAX_RANK, check_shape
+from ..read.axes import MAX_RANK, check_shape
 from ..read.source import Entry, Recorded, five_axes, is_number, with_rank
 from ..read.weights import Request, Weights
 

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ....core.graph import InvalidModel, Shape, Unsupported
-from ..read.blob_shapes import MAX_RANK
+from ..read.axes import MAX_RANK
 from ..read.source import AXIS_NAMES, five_axes, with_rank
 from .layer import GUESS, SEQ, Blob, H, K, Layer, N, Result, W
 from .parameters import F16, F32

@@ -11,7 +11,7 @@ from ...core.graph.errors import blaming
 from ..coreml.description import Preprocessing
 from .folding import fold
 from .magnitudes import Magnitudes
-from .read.blob_shapes import check_shape
+from .read.axes import check_shape
 from .read.source import Entry, Source, derived_name, five_axes, with_rank
 from .read.weights import RandomWeights, Weights
 from .rules import CONTROL_FLOW, PREPROCESS, RULES
