@@ -1,11 +1,12 @@
 """Writes tagger.mlmodelc: an untrained Espresso network that scores 4 tags for each of 12 token ids."""
 
 import json
-import struct
 import sys
 from pathlib import Path
 
 import numpy as np
+
+from lowerdeck.importers.espresso.read.weights import weights_file_bytes
 
 STEPS, VOCABULARY, WIDTH, HIDDEN, TAGS = 12, 32, 8, 8, 4
 
@@ -36,12 +37,11 @@ def write(folder: Path) -> None:
     ]
     shapes = {name: {"seq": STEPS, "n": 1, "k": size, "h": 1, "w": 1} for name, size in channels.items()}
     net = {"storage": "model.espresso.weights", "format_version": 200, "layers": layers}
-    index = b"".join(struct.pack("<QQ", number, len(data)) for number, data in enumerate(blobs))
 
     folder.mkdir(exist_ok=True)
     (folder / "model.espresso.net").write_text(json.dumps(net, indent=2) + "\n")
     (folder / "model.espresso.shape").write_text(json.dumps({"layer_shapes": shapes}, indent=2) + "\n")
-    (folder / "model.espresso.weights").write_bytes(struct.pack("<Q", len(blobs)) + index + b"".join(blobs))
+    (folder / "model.espresso.weights").write_bytes(weights_file_bytes(blobs))
 
 
 if __name__ == "__main__":

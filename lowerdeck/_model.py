@@ -1,33 +1,29 @@
-"""Loading a model, whatever its format. Front ends are imported on first use: running needs none of them."""
+"""Loading a model, whatever its format."""
 
-import importlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from ._formats import FORMATS, Contents, Importer, Oracle, importer_for
 from .core.graph import InvalidInput, InvalidModel, LoadOptions, Network, Survey, TensorSpec, Unsupported
 from .core.graph.arrays import fit_inputs
 from .core.graph.errors import blaming
 from .oracle.jitter import Jitter
 from .runtime.artifact import is_artifact_file
 
-# In the order they are asked: TOSA claims damaged files generously, to say what is wrong with them.
-_DIALECTS = ("espresso", "tosa")
-
 
 class Model:
-    """A validated graph, as `load` gives it."""
+    """A validated graph, as `load` gives it. It never reads its files again."""
 
-    def __init__(self, network: Network, path: Path, options: LoadOptions | None = None) -> None:
+    def __init__(self, network: Network, path: Path, contents: Contents | None = None) -> None:
         self._network = network
+        # The path only names the model in messages.
         self._path = path
-        self._options = options or LoadOptions()
+        self._contents = contents
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -66,15 +62,18 @@ class Model:
         }
 
     @property
-    def _oracle(self) -> ModuleType:
-        return _part("oracle", self._network.dialect)
+    def _oracle(self) -> Oracle:
+        return FORMATS[self._network.dialect].oracle()
 
     def _emit(self) -> Any:
         with blaming(self._path), needing_compiler():
-            return _part("importers", self._network.dialect, "emit").emit(self._network)
+            return FORMATS[self._network.dialect].emitter()(self._network)
 
     def _with_outputs(self, names: Sequence[str]) -> "Model":
-        return read_model(self._path, replace(self._options, outputs=tuple(names)))
+        with blaming(self._path):
+            if self._contents is None:
+                raise InvalidInput(f"this part of a model has only the outputs {list(self.outputs)}")
+            return Model(self._contents.network(names), self._path, self._contents)
 
     def __repr__(self) -> str:
         return f"<Model {self._path}: {list(self.inputs)} -> {list(self.outputs)}>"
@@ -99,11 +98,12 @@ def load(
 
 def read_model(path: Path, options: LoadOptions) -> Model:
     with _reading(path) as importer:
-        return Model(importer.load(path, options), path, options)
+        contents = importer.load(path, options)
+        return Model(contents.network(options.outputs), path, contents)
 
 
 def is_model(path: Path) -> bool:
-    return any(_part("importers", dialect).recognises(path) for dialect in _DIALECTS)
+    return importer_for(path) is not None
 
 
 def survey_model(path: Path, options: LoadOptions) -> Survey:
@@ -122,29 +122,24 @@ def needing_compiler() -> Iterator[None]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[ModuleType]:
+def _reading(path: Path) -> Iterator[Importer]:
     with blaming(path), needing_compiler():
         try:
-            yield _importer_for(path)
+            yield _checked_importer(path)
         except OSError as error:
             other = f" {error.filename}" if error.filename not in (None, str(path)) else " it"
             raise InvalidInput(f"cannot read{other}: {error.strerror}") from None
 
 
-def _importer_for(path: Path) -> ModuleType:
+def _checked_importer(path: Path) -> Importer:
     if not path.stat().st_size and path.is_file():
         raise InvalidModel("the file is empty")
     if is_artifact_file(path):
         raise InvalidInput("this is a compiled .vmfb, and the model that it was compiled from is needed here")
-    for dialect in _DIALECTS:
-        importer = _part("importers", dialect)
-        if importer.recognises(path):
-            return importer
-    raise InvalidModel("not a TOSA graph (JSON, flatbuffer, MLIR or TFLite) nor an Espresso network")
-
-
-def _part(*names: str) -> ModuleType:
-    return importlib.import_module(".".join([__package__, *names]))
+    importer = importer_for(path)
+    if importer is None:
+        raise InvalidModel("not a TOSA graph (JSON, flatbuffer, MLIR or TFLite) nor an Espresso network")
+    return importer
 
 
 def _checked_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """Convolutions and LSTMs at batch 1, each as an Espresso network and as the same thing in PyTorch."""
 
 import json
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from lowerdeck.importers.espresso.read.weights import weights_file_bytes
 
 Layers = list[dict[str, Any]]
 Store = Callable[[np.ndarray], int]
@@ -103,9 +104,8 @@ def write_network(workload: Convolutions | Lstm, folder: Path) -> Path:
         layer | {"name": f"t{at + 1}", "bottom": f"t{at}", "top": f"t{at + 1}"}
         for at, layer in enumerate(workload.layers(store))
     ]
-    table = [len(blobs), *(number for at, blob in enumerate(blobs) for number in (at, len(blob)))]
     folder.mkdir()
-    (folder / "model.espresso.weights").write_bytes(struct.pack(f"<{len(table)}Q", *table) + b"".join(blobs))
+    (folder / "model.espresso.weights").write_bytes(weights_file_bytes(blobs))
     description = {"storage": "model.espresso.weights", "format_version": 200, "layers": layers}
     (folder / "model.espresso.net").write_text(json.dumps(description))
     return folder

@@ -283,10 +283,11 @@ def _slices(t: _Twin, node: Any, parts: Sequence[Sequence[range]]) -> Results:
 
 
 _LAYERS: dict[str, Callable[..., Results]] = {
-    **dict.fromkeys(("concat", "general_concat", "sequence_concat"), _along("Concat")),
-    **dict.fromkeys(("copy", "expand_dims", "flatten", "reshape", "squeeze"), _reshape),
-    **dict.fromkeys(("crop", "general_slice", "slice", "split_nd"), _slices),
-    **dict.fromkeys(("softmax", "softmax_nd"), _along("Softmax")),
+    "concat": _along("Concat"),
+    "copy": _reshape,
+    "reshape": _reshape,
+    "slice": _slices,
+    "softmax": _along("Softmax"),
     "activation": _activation,
     "convolution": _convolution,
     "elementwise": _elementwise,

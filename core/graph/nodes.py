@@ -41,9 +41,16 @@ class Node:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    # The file's own word for the operation, in a format that has several for one.
+    alias: str | None = None
+
+    @property
+    def source_op(self) -> str:
+        """The operation as messages and reports name it."""
+        return self.alias or self.op
 
     def __str__(self) -> str:
-        return f"{self.op} {self.name!r}"
+        return f"{self.source_op} {self.name!r}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from ...core.graph import InvalidModel, Shape
 from .protobuf import Message
 
-# A model's kind is the number of its field in Core ML's `Model` message.
+# A model's type is the number of its field in Core ML's `Model` message.
 PIPELINES = (200, 201, 202)
 REGRESSOR, CLASSIFIER, NETWORK, ML_PROGRAM = 303, 403, 500, 502
-_KIND_NAMES = {
+_TYPE_NAMES = {
     **dict.fromkeys(PIPELINES, "pipeline"),
     REGRESSOR: "neural network regressor",
     CLASSIFIER: "neural network classifier",
@@ -79,12 +79,12 @@ class _Reader:
         return tuple(self.text() for _ in range(self.count()))
 
 
-def model_kind(data: bytes) -> int:
+def read_model_type(data: bytes) -> int:
     return int.from_bytes(data[:4], "little")
 
 
-def kind_name(kind: int) -> str:
-    return _KIND_NAMES.get(kind, f"Core ML model of kind {kind}")
+def type_name(model_type: int) -> str:
+    return _TYPE_NAMES.get(model_type, f"Core ML model of kind {model_type}")
 
 
 def read_description(data: bytes) -> Description:
@@ -97,12 +97,12 @@ def read_description(data: bytes) -> Description:
     inputs, outputs = (
         {item.text(1): _feature(item.message(3)) for item in message.messages(n)} for n in (1, 10)
     )
-    kind = model_kind(data)
-    if kind not in (NETWORK, CLASSIFIER):
+    model_type = read_model_type(data)
+    if model_type not in (NETWORK, CLASSIFIER):
         return Description(specification, inputs, outputs)
-    if reader.count() != kind:
+    if reader.count() != model_type:
         raise InvalidModel("the list of outputs is damaged")
-    if kind == NETWORK:
+    if model_type == NETWORK:
         return Description(specification, inputs, outputs, reader.texts())
     labels = _labels(reader)
     probabilities = reader.text() or message.text(12)
@@ -128,19 +128,19 @@ def read_preprocessing(data: bytes) -> dict[str, Preprocessing]:
 
 
 def _labels(reader: _Reader) -> tuple[str, ...]:
-    kind = reader.count()
-    if kind == _TEXT_LABELS:
+    label_type = reader.count()
+    if label_type == _TEXT_LABELS:
         return reader.texts()
-    if kind == _INTEGER_LABELS:
+    if label_type == _INTEGER_LABELS:
         return tuple(str(label) for (label,) in struct.iter_unpack("<q", reader.take(8 * reader.count())))
-    raise InvalidModel(f"the class labels are of unknown kind {kind}")
+    raise InvalidModel(f"the class labels are of unknown kind {label_type}")
 
 
-def _feature(kind: Message) -> Feature:
-    optional = bool(kind.integer(1000))
-    if 4 in kind:
-        return _image(kind.message(4), optional)
-    array = kind.message(5)
+def _feature(feature_type: Message) -> Feature:
+    optional = bool(feature_type.integer(1000))
+    if 4 in feature_type:
+        return _image(feature_type.message(4), optional)
+    array = feature_type.message(5)
     return Feature(
         tuple(array.integers(1)),
         optional=optional,

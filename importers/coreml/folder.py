@@ -2,18 +2,24 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from ...core.graph import Error, InvalidInput, InvalidModel, Unsupported
 from ...core.system.files import inside
 from ...core.system.text import decode
-from ..espresso.read.text import PBZE
-from . import description
+from . import description, pbze
 from .protobuf import read_varint
 
 DESCRIPTION = "coremldata.bin"
 _HEAD_BYTES = 1 << 16
 _NET_KEY = re.compile(r'"(layers|storage|transform_params|metadata_in_weights)"\s*:')
 _MAX_PIPELINE_DEPTH = 8
+
+
+class Stage(NamedTuple):
+    folder: Path
+    type_name: str
+    is_espresso: bool
 
 
 def recognises(path: Path) -> bool:
@@ -33,18 +39,18 @@ def locate(path: Path) -> Path:
         raise InvalidInput(f"cannot be read: {error.strerror}") from None
 
 
-def stages(pipeline: Path, depth: int = 0) -> list[tuple[Path, str, bool]]:
-    """Each stage's folder, its kind, and whether it is an Espresso network."""
-    found: list[tuple[Path, str, bool]] = []
+def stages(pipeline: Path, depth: int = 0) -> list[Stage]:
+    """A pipeline's models in running order, with nested pipelines flattened."""
+    listed: list[Stage] = []
     index = 0
     while (folder := pipeline / f"model{index}").is_dir():
-        kind = _kind(folder)
-        if kind in description.PIPELINES and depth < _MAX_PIPELINE_DEPTH and not folder.is_symlink():
-            found += stages(folder, depth + 1)
+        model_type = _model_type(folder)
+        if model_type in description.PIPELINES and depth < _MAX_PIPELINE_DEPTH and not folder.is_symlink():
+            listed += stages(folder, depth + 1)
         else:
-            found.append((folder, description.kind_name(kind), bool(_nets(folder))))
+            listed.append(Stage(folder, description.type_name(model_type), bool(_nets(folder))))
         index += 1
-    return found
+    return listed
 
 
 def sibling(net: Path, suffix: str) -> Path | None:
@@ -81,14 +87,14 @@ def _locate(path: Path) -> Path:
         raise InvalidInput(f"holds several networks; name one of {', '.join(net.name for net in nets)}")
     if _is_package(path):
         raise _not_compiled("a .mlpackage, Core ML's source format")
-    kind = _kind(path)
-    if kind == description.ML_PROGRAM or (path / "model.mil").is_file():
+    model_type = _model_type(path)
+    if model_type == description.ML_PROGRAM or (path / "model.mil").is_file():
         raise Unsupported("this is an ML Program (model.mil), a different format from an Espresso network")
-    if kind in description.PIPELINES:
+    if model_type in description.PIPELINES:
         return path
-    if kind in (0, description.NETWORK, description.CLASSIFIER, description.REGRESSOR):
+    if model_type in (0, description.NETWORK, description.CLASSIFIER, description.REGRESSOR):
         raise InvalidModel("the folder has no model.espresso.net, or that file is damaged")
-    raise Unsupported(f"this model ({description.kind_name(kind)}) is not an Espresso network")
+    raise Unsupported(f"this model ({description.type_name(model_type)}) is not an Espresso network")
 
 
 def _not_compiled(what: str) -> Error:
@@ -105,13 +111,13 @@ def _head(path: Path, size: int) -> bytes:
         return file.read(size)
 
 
-def _kind(folder: Path) -> int:
-    return description.model_kind(_head(folder / DESCRIPTION, 4))
+def _model_type(folder: Path) -> int:
+    return description.read_model_type(_head(folder / DESCRIPTION, 4))
 
 
 def _is_net(path: Path) -> bool:
     head = _head(path, _HEAD_BYTES)
-    if head.startswith(PBZE):
+    if head.startswith(pbze.MAGIC):
         return True
     text = decode(head, "replace")
     return text.lstrip().startswith(("{", "/")) and _NET_KEY.search(text) is not None

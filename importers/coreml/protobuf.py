@@ -14,13 +14,15 @@ class Message:
         offset = 0
         while offset < len(data):
             tag, offset = read_varint(data, offset)
-            number, kind = tag >> 3, tag & 7
-            if kind == _VARINT:
+            number, wire_type = tag >> 3, tag & 7
+            if wire_type == _VARINT:
                 value, offset = read_varint(data, offset)
                 self._fields[number].append(value)
                 continue
             size, offset = (
-                read_varint(data, offset) if kind == _BYTES else (_FIXED_WIDTHS.get(kind, -1), offset)
+                read_varint(data, offset)
+                if wire_type == _BYTES
+                else (_FIXED_WIDTHS.get(wire_type, -1), offset)
             )
             if not 0 <= size <= len(data) - offset:
                 raise InvalidModel("the model description is damaged")

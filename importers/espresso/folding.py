@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...core.graph import Node
-from .read.source import five_axes
-from .rules import JOINS, RELABELS, RESHAPES, SLICES
+from .read.axes import five_axes
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": lambda *terms: reduce(np.add, terms),
@@ -45,16 +44,16 @@ def activated(x: np.ndarray, function: str | None) -> np.ndarray:
 
 def _fold(node: Node, inputs: list[np.ndarray]) -> list[np.ndarray] | None:
     x, given = inputs[0], node.attributes
-    if node.op in RELABELS:
+    if node.op == "copy":
         return [x]
-    if node.op in RESHAPES:
+    if node.op == "reshape":
         order = given["order"]
         return [
             x.transpose(order).reshape([given["dims"][axis] for axis in order]).transpose(np.argsort(order))
         ]
-    if node.op in JOINS:
+    if node.op == "concat":
         return [np.concatenate(inputs, given["axis"])]
-    if node.op in SLICES:
+    if node.op == "slice":
         return [x[np.ix_(*part)] for part in given["parts"]]
     if node.op == "transpose":
         return [x.transpose(given["axes"])]

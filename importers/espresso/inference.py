@@ -1,4 +1,4 @@
-"""The walk over a network's layers. It goes on past a bad one, so that all faults can be told at once."""
+"""Shape inference, layer by layer. It goes on past a bad layer, so that all faults are reported at once."""
 
 import math
 from collections.abc import Mapping
@@ -11,35 +11,35 @@ from ...core.graph.errors import blaming
 from ..coreml.description import Preprocessing
 from .folding import fold
 from .magnitudes import Magnitudes
-from .read.axes import check_shape
-from .read.source import Entry, Source, derived_name, five_axes, with_rank
+from .read.axes import K, check_shape, five_axes, with_rank
+from .read.source import Entry, Source, derived_name
 from .read.weights import RandomWeights, Weights
 from .rules import CONTROL_FLOW, PREPROCESS, RULES
-from .rules.layer import GUESS, Blob, K, Layer, Result, ShapesUnknown
+from .rules.layer import GUESS, Blob, Layer, Result, ShapesUnknown
 
 # Enough for any arithmetic on shapes.
 _MAX_KNOWN_VALUES = 64
 
 
 @dataclass(eq=False)
-class Finding:
-    """What was learnt of one layer."""
+class LayerReport:
+    """One layer's error, unverified assumptions and statistics."""
 
     entry: Entry
     error: Error | None = None
-    doubts: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
     parameters: int = 0
     multiply_adds: int | None = None
 
 
-class Walk:
+class ShapeInference:
     """Infers every shape that follows from `input_shapes`, and makes a node of each layer that has them."""
 
     def __init__(
         self, source: Source, input_shapes: Mapping[str, Shape], weights: Weights, is_default: bool
     ) -> None:
         self.blobs = {name: Blob(shape) for name, shape in input_shapes.items()}
-        self.findings: list[Finding] = []
+        self.reports: list[LayerReport] = []
         self._source, self._weights = source, weights
         # Apple's shapes hold at the default input shapes only.
         self._is_default = is_default
@@ -52,12 +52,13 @@ class Walk:
             if colours := image_colours(source, name, input_shapes[name]):
                 self._add_image(name, colours)
         for entry in source.entries:
-            self.findings.append(self._visit(entry))
+            self.reports.append(self._visit(entry))
             self._defined.update(entry.tops)
 
-    def graph(self, outputs: tuple[str, ...]) -> Graph:
+    def graph(self) -> Graph:
+        """Every node that could be made, with no outputs chosen."""
         types = {name: TensorType(blob.shape, DType.FP32) for name, blob in self.blobs.items()}
-        return Graph(tuple(self._nodes), self._source.inputs, outputs, types, self._constants)
+        return Graph(tuple(self._nodes), self._source.inputs, (), types, self._constants)
 
     def _add_image(self, name: str, colours: str) -> None:
         if self._magnitudes:
@@ -65,12 +66,12 @@ class Walk:
         settings = self._source.preprocessing.get(name)
         if settings is None:
             return
-        finding = Finding(Entry(PREPROCESS, name, (), (name,), {}), multiply_adds=0)
-        self.findings.append(finding)
+        report = LayerReport(Entry(PREPROCESS, name, (), (name,), {}), multiply_adds=0)
+        self.reports.append(report)
         try:
-            bias = _channel_biases(settings, colours, self.blobs[name], finding)
+            bias = _channel_biases(settings, colours, self.blobs[name], report)
         except Error as error:
-            finding.error = type(error)(f"image input {name!r}: {error}")
+            report.error = type(error)(f"image input {name!r}: {error}")
             return
         if settings.scale != 1 or any(bias):
             scaled = self._preprocessed[name] = derived_name(name, "scaled", self._source.description)
@@ -79,25 +80,26 @@ class Walk:
                 Node(PREPROCESS, name, (name,), (scaled,), {"scale": settings.scale, "bias": bias})
             )
 
-    def _visit(self, entry: Entry) -> Finding:
+    def _visit(self, entry: Entry) -> LayerReport:
         bottoms = tuple(self._preprocessed.get(name, name) for name in entry.bottoms)
         scale = self._magnitudes.scale(bottoms[0]) if self._magnitudes and bottoms else 1.0
         layer = Layer(
             entry, [self.blobs.get(name) for name in bottoms], self._source.recorded, self._weights, scale
         )
-        finding = Finding(entry, doubts=layer.doubts)
+        report = LayerReport(entry, assumptions=layer.assumptions)
         try:
             with blaming(entry), np.errstate(all="ignore"):
                 result = self._apply_rule(layer)
                 self._add_result(entry, bottoms, result)
-            finding.multiply_adds = result.multiply_adds
+            report.multiply_adds = result.multiply_adds
         except ShapesUnknown:
             self._assume_recorded(entry)
         except Error as error:
-            finding.error = error
+            # The traceback would keep the whole weights file alive.
+            report.error = error.with_traceback(None)
             self._assume_recorded(entry)
-        finding.parameters = layer.parameters
-        return finding
+        report.parameters = layer.parameters
+        return report
 
     def _apply_rule(self, layer: Layer) -> Result:
         entry = layer.entry
@@ -108,7 +110,7 @@ class Walk:
         for name in entry.bottoms:
             if name not in self._defined:
                 raise InvalidModel(f"reads {name!r} before any layer has computed it")
-        result = RULES[entry.type](layer)
+        result = RULES[entry.type].read(layer)
         if len(result.shapes) != len(entry.tops):
             raise InvalidModel(f"has {len(entry.tops)} outputs, but gives {len(result.shapes)}")
         return result
@@ -122,7 +124,8 @@ class Walk:
             if self._magnitudes:
                 self._magnitudes.add_constant(entry.tops[0], constant)
         else:
-            node = Node(entry.type, entry.name, bottoms[: result.inputs_read], entry.tops, result.attributes)
+            op, inputs = RULES[entry.type].op, bottoms[: result.inputs_read]
+            node = Node(op, entry.name, inputs, entry.tops, result.attributes, alias=entry.type)
             self._add_node(node)
             known = [value for name in node.inputs if (value := self.blobs[name].value) is not None]
             if len(known) == len(node.inputs) and max(map(math.prod, shapes)) <= _MAX_KNOWN_VALUES:
@@ -137,7 +140,7 @@ class Walk:
             self._magnitudes.add_node(node)
 
     def _reconciled(self, name: str, shape: Shape) -> Shape:
-        """Sizes must be Apple's. Where the two conventions meet, the rank is taken from Apple."""
+        """Sizes must be Apple's. So is the rank, on which legacy and exact-rank layers disagree."""
         check_shape(shape)
         recorded = self._source.recorded.get(name)
         if recorded is None:
@@ -166,7 +169,7 @@ def image_colours(source: Source, name: str, shape: Shape) -> str | None:
 
 
 def _channel_biases(
-    settings: Preprocessing, colours: str, image: Blob, finding: Finding
+    settings: Preprocessing, colours: str, image: Blob, report: LayerReport
 ) -> tuple[float, ...]:
     channels = 1 if colours == "gray" else 3
     if image.dims[K] != channels:
@@ -178,12 +181,12 @@ def _channel_biases(
         if len(biases) > 1:
             raise Unsupported(f"a gray image has several biases, {sorted(biases)}")
         if biases:
-            finding.doubts.append(f"{GUESS}: the one bias that is stored is the gray image's")
+            report.assumptions.append(f"{GUESS}: the one bias that is stored is the gray image's")
         return (max(biases, default=0.0),)
     if settings.other_bias:
         raise Unsupported(f"bias_a {settings.other_bias} is not supported (only 0)")
     if colours == "rgb" and len(set(settings.biases)) > 1:
-        finding.doubts.append(
+        report.assumptions.append(
             f"{GUESS}: the colour biases of an RGB image are stored as those of a BGR image"
         )
     return settings.biases[::-1] if colours == "bgr" else settings.biases

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.graph import Node
 from .folding import activated, fold
-from .rules import JOINS, PREPROCESS
+from .rules import PREPROCESS
 
 _SAMPLE_SIZE = 1024
 
@@ -46,7 +46,7 @@ class Magnitudes:
             return (fold(node, inputs) or inputs)[0]
         if node.op == PREPROCESS:
             return x * given["scale"] + np.mean(given["bias"])
-        if node.op in JOINS:
+        if node.op == "concat":
             return generator.choice(np.concatenate(inputs), _SAMPLE_SIZE)
         if node.op == "reduce":
             return np.full(_SAMPLE_SIZE, x.mean())

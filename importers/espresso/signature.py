@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from ...core.graph import DType, Graph, Signature, TensorSpec
 from ..coreml.description import Feature
-from .inference import Finding, image_colours
-from .read.source import Source, five_axes
-from .rules import MOVES, SLICES
-from .rules.layer import K
+from .inference import LayerReport, image_colours
+from .read.axes import K, five_axes
+from .read.source import Source
+from .rules import MOVES
 
 _PIXELS = (0, 255)
 _MAX_LAYERS_NAMED = 8
@@ -38,18 +38,19 @@ def signature_of(source: Source, graph: Graph, notes: Sequence[str]) -> Signatur
     )
 
 
-def doubt_notes(findings: Iterable[Finding]) -> list[str]:
+def assumption_notes(reports: Iterable[LayerReport]) -> list[str]:
     """Each unverified fact once, with the layers that rest on it."""
     layers: dict[str, dict[str, None]] = defaultdict(dict)
-    for finding in findings:
-        for doubt in finding.doubts:
-            layers[doubt][repr(finding.entry.name)] = None
-    return [f"{doubt} ({_named(list(names))})" for doubt, names in layers.items()]
+    for report in reports:
+        for assumption in report.assumptions:
+            layers[assumption][repr(report.entry.name)] = None
+    return [f"{assumption} ({_named(list(names))})" for assumption, names in layers.items()]
 
 
 def _named(layers: list[str]) -> str:
     more = f" and {len(layers) - _MAX_LAYERS_NAMED} more" if len(layers) > _MAX_LAYERS_NAMED else ""
-    return f"layer{'s' * (len(layers) > 1)} {', '.join(layers[:_MAX_LAYERS_NAMED])}{more}"
+    noun = "layers" if len(layers) > 1 else "layer"
+    return f"{noun} {', '.join(layers[:_MAX_LAYERS_NAMED])}{more}"
 
 
 def _output(source: Source, graph: Graph, name: str) -> TensorSpec:
@@ -87,7 +88,7 @@ def _index_limits(graph: Graph) -> tuple[dict[str, int], dict[str, int]]:
                 five_axes(graph.types[node.inputs[0]].shape)[node.attributes["axis"]],
             )
         elif node.op in MOVES:
-            for limits in (indices,) if node.op in SLICES else (ids, indices):
+            for limits in (indices,) if node.op == "slice" else (ids, indices):
                 for size in [limits[name] for name in node.outputs if name in limits]:
                     limit(limits, node.inputs, size)
     return ids, indices

@@ -6,20 +6,19 @@ Nothing here imports the compiler, except to read MLIR and to emit it.
 """
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from ...core.graph import Error, InvalidModel, LoadOptions, Network, Survey, Unsupported
+from ...core.graph import DType, Error, Graph, InvalidModel, LoadOptions, Network, Survey, Unsupported
 from ...core.graph.cutting import cut
 from .assemble import assemble
 from .interface import OpenDimension, input_shapes, signature_of
 from .read import files
 from .read.document import Document
 from .statistics import multiply_adds, parameters, surplus_notes, unsupported_parts
-
-__all__ = ["load", "recognises", "survey"]
+from .upgrade.doubles import fold_doubles
 
 Result = TypeVar("Result")
 
@@ -28,12 +27,26 @@ def recognises(path: Path) -> bool:
     return bool(files.graphs_in(path) if path.is_dir() else files.format_of(path))
 
 
-def load(path: Path, options: LoadOptions) -> Network:
-    return _first_that_works(path, lambda document: _network(document, options))
+@dataclass(frozen=True, eq=False)
+class Assembled:
+    """A file's whole graph. It does not keep the document, which may hold a copy of the constants."""
+
+    graph: Graph
+    # The element types that the file declares. Unlike the graph's own, they may be unsigned.
+    declared: Mapping[str, DType | str]
+    notes: tuple[str, ...]
+
+    def network(self, outputs: Sequence[str] = ()) -> Network:
+        graph = cut(self.graph, outputs) if outputs else self.graph
+        return Network("tosa", graph, replace(signature_of(graph, self.declared), notes=self.notes))
+
+
+def load(path: Path, options: LoadOptions) -> Assembled:
+    return _first_that_works(path, lambda document: load_document(document, options))
 
 
 def survey(path: Path, options: LoadOptions) -> Survey:
-    return _first_that_works(path, lambda document: _survey(document, options))
+    return _first_that_works(path, lambda document: survey_document(document, options))
 
 
 def _first_that_works(path: Path, use: Callable[[Document], Result]) -> Result:
@@ -46,22 +59,31 @@ def _first_that_works(path: Path, use: Callable[[Document], Result]) -> Result:
     raise errors[0]
 
 
-def _network(document: Document, options: LoadOptions) -> Network:
-    if unsupported := unsupported_parts(document):
+def load_document(document: Document, options: LoadOptions) -> Assembled:
+    if unsupported := _unsupported_after_folding(document):
         raise Unsupported("; ".join(unsupported))
+    return _assembled(document, options)
+
+
+def _unsupported_after_folding(document: Document) -> list[str]:
+    if document.is_mlir:
+        fold_doubles(document)
+    return unsupported_parts(document)
+
+
+def _assembled(document: Document, options: LoadOptions) -> Assembled:
     graph = assemble(document, input_shapes(document.main, options))
-    if options.outputs:
-        graph = cut(graph, options.outputs)
-    return Network("tosa", graph, replace(signature_of(graph, document.main), notes=surplus_notes(document)))
+    declared = {name: tensor.dtype for name, tensor in document.main.tensors.items()}
+    return Assembled(graph, declared, surplus_notes(document))
 
 
-def _survey(document: Document, options: LoadOptions) -> Survey:
+def survey_document(document: Document, options: LoadOptions) -> Survey:
+    unsupported, notes = _unsupported_after_folding(document), []
     ops = Counter(operator.op for operator in document.operators() if not operator.op.startswith("CONST"))
-    unsupported, notes = unsupported_parts(document), []
     signature = work = None
     if not unsupported:
         try:
-            network = _network(document, options)
+            network = _assembled(document, options).network(options.outputs)
             signature, work = network.signature, multiply_adds(network.graph)
         except Unsupported as error:
             unsupported.append(str(error))

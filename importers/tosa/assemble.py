@@ -227,8 +227,8 @@ def _subgraph(outer: Scope, block: Block, passed: Sequence[TensorType], captured
     while around.parent:
         depth, around = depth + 1, around.parent
     scope = Scope(outer.assembly, block, outer)
-    for name, found in zip(block.inputs, passed):
-        scope.add_input(name, found)
+    for name, tensor_type in zip(block.inputs, passed):
+        scope.add_input(name, tensor_type)
     free = dict.fromkeys(_free_names(outer.assembly, block, depth))
     for name in captured:
         scope.add_input(name if name in free else scope.fresh(name), outer.types[name])
@@ -238,9 +238,9 @@ def _subgraph(outer: Scope, block: Block, passed: Sequence[TensorType], captured
     return _fill(scope)
 
 
-def _check_condition(found: Sequence[TensorType], what: str) -> None:
-    is_flag = len(found) == 1 and found[0].dtype is DType.BOOL and found[0].size == 1
-    demand(is_flag, f"{what} must be one bool, but is {_shown(found)}")
+def _check_condition(types: Sequence[TensorType], what: str) -> None:
+    is_flag = len(types) == 1 and types[0].dtype is DType.BOOL and types[0].size == 1
+    demand(is_flag, f"{what} must be one bool, but is {_shown(types)}")
 
 
 def _shown(types: Sequence[TensorType]) -> str:

@@ -1,6 +1,6 @@
 """The graph's boundary: the shapes of its inputs, and its signature."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ...core.graph import DType, Graph, InvalidInput, InvalidModel, LoadOptions, Shape, Signature, TensorSpec
@@ -58,19 +58,19 @@ def _filled(shape: Iterable[int | None], open_size: int) -> Shape:
     return tuple(open_size if size is None else size for size in shape)
 
 
-def signature_of(graph: Graph, main: Block) -> Signature:
+def signature_of(graph: Graph, dtypes: Mapping[str, DType | str]) -> Signature:
     unsigned = _treated_as_unsigned(graph)
     ranges, distinct = sampling_hints(graph)
 
     def spec(name: str, is_input: bool) -> TensorSpec:
-        found = graph.types[name]
-        declared = main.tensors[name].dtype if name in main.tensors else found.dtype
-        if found.dtype is DType.SHAPE or not isinstance(declared, DType):
+        computed = graph.types[name]
+        declared = dtypes.get(name, computed.dtype)
+        if computed.dtype is DType.SHAPE or not isinstance(declared, DType):
             declared = DType.INT64
-        is_signed = declared is found.dtype
+        is_signed = declared is computed.dtype
         return TensorSpec(
             name,
-            found.shape,
+            computed.shape,
             declared,
             sample_range=ranges.get(name) if is_input and is_signed else None,
             unsigned_bits=is_signed and name in unsigned,

@@ -63,18 +63,22 @@ class Scope:
             if name not in self.types and self.declaration(name) is None:
                 return name
 
-    def define(self, name: str, found: TensorType) -> None:
+    def define(self, name: str, tensor_type: TensorType) -> None:
         """Give a tensor its type, which must be what the file declares."""
         demand(name not in self.types, f"tensor {name!r} is produced twice")
-        check_shape(name, found.shape, found.dtype)
+        check_shape(name, tensor_type.shape, tensor_type.dtype)
         tensor, dtype = self.block.tensors.get(name), self.declared_dtype(name)
-        if tensor and dtype and not (dtype.signless is found.dtype and admits(tensor.shape, found.shape)):
+        if (
+            tensor
+            and dtype
+            and not (dtype.signless is tensor_type.dtype and admits(tensor.shape, tensor_type.shape))
+        ):
             declared = f"{dtype}{describe_shape(tensor.shape)}"
-            raise InvalidModel(f"tensor {name!r} is declared {declared}, but works out as {found}")
-        self.types[name] = found
+            raise InvalidModel(f"tensor {name!r} is declared {declared}, but works out as {tensor_type}")
+        self.types[name] = tensor_type
 
-    def add_input(self, name: str, found: TensorType) -> None:
-        self.define(name, found)
+    def add_input(self, name: str, tensor_type: TensorType) -> None:
+        self.define(name, tensor_type)
         self.inputs.append(name)
 
     def add_constant(self, name: str, value: np.ndarray, dtype: DType) -> str:
@@ -107,10 +111,10 @@ class Scope:
         attributes = complete_attributes(op, attributes)
         operands = [Operand(self.types[n].shape, self.types[n].dtype, self.constants.get(n)) for n in inputs]
         declared = result or (self.declared_dtype(outputs[0]) if outputs else None)
-        found = result_types(
+        results = result_types(
             op, operands, attributes, declared and declared.signless, self.assembly.allow_draft
         )
-        self.add_node(op, inputs, attributes, outputs, found)
+        self.add_node(op, inputs, attributes, outputs, results)
 
     def add_step(self, op: str, inputs: Sequence[str], result: DType | None = None, **attributes: Any) -> str:
         """One of several nodes that stand for an operator of the file."""
@@ -124,10 +128,12 @@ class Scope:
         inputs: Sequence[str],
         attributes: Mapping[str, Any],
         outputs: Sequence[str],
-        found: Sequence[TensorType],
+        results: Sequence[TensorType],
     ) -> None:
-        demand(len(outputs) == len(found), f"it gives {len(found)} results, but lists {len(outputs)} outputs")
-        for name, result in zip(outputs, found):
+        demand(
+            len(outputs) == len(results), f"it gives {len(results)} results, but lists {len(outputs)} outputs"
+        )
+        for name, result in zip(outputs, results):
             self.define(name, result)
         self.nodes.append(Node(op, self.source, tuple(inputs), tuple(outputs), attributes))
 

@@ -23,10 +23,11 @@ def unsupported_parts(document: Document) -> list[str]:
             raise InvalidModel(f"tensor {name!r} has no element type")
         if isinstance(tensor.dtype, str):
             places.setdefault(f"element type {tensor.dtype!r} is not supported", []).append(name)
-    return [
-        f"{cause} (at {names[0]!r}{f' and {len(names) - 1} more' * (len(names) > 1)})"
-        for cause, names in places.items()
-    ]
+    return [f"{cause} (at {_first_of(names)})" for cause, names in places.items()]
+
+
+def _first_of(names: list[str]) -> str:
+    return f"{names[0]!r} and {len(names) - 1} more" if len(names) > 1 else repr(names[0])
 
 
 def _why_missing(operator: Operator) -> str:
@@ -42,7 +43,7 @@ def surplus_notes(document: Document) -> tuple[str, ...]:
     names = [name for name, tensor in document.tensors() if tensor.copies > 1]
     if not names:
         return ()
-    place = f"{names[0]!r} and {len(names) - 1} more" if len(names) > 1 else repr(names[0])
+    place = _first_of(names)
     return (f"constants store more data than their shapes hold; the surplus repeats the value (at {place})",)
 
 

@@ -13,8 +13,7 @@ import numpy as np
 
 from ...core.graph import Shape
 from ...core.graph.arrays import without_unit_axes
-from ..espresso.read.source import five_axes
-from ..espresso.rules.layer import SEQ, H, K, N, W
+from ..espresso.read.axes import SEQ, H, K, N, W, five_axes
 from .ops import Operand, Ops, shape_of
 
 CHANNELS_LAST = (SEQ, N, H, W, K)

@@ -1,26 +1,21 @@
 """Arrays in files: `.npz`, `.npy` and the conformance suite's JSON, each told by its content."""
 
 import io
-import math
 import re
-import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
 from ..core.graph import DType, InvalidInput
 from ..core.graph.errors import blaming
-from ..core.system import limits
+from ..core.system import limits, npy
 from ..core.system.files import read_file, write_atomically
 from ..core.system.text import decode, parse_json
 
-_DAMAGE = (ValueError, TypeError, EOFError, OverflowError, SyntaxError, TokenError, RuntimeError, LookupError)
-_NPY_MAGIC = b"\x93NUMPY"
-_NPY_HEADER_BYTES = 1 << 14
+_JSON_HEAD_BYTES = 1 << 14
 _JSON_TYPES = {
     str(dtype): dtype
     for dtype in [*(element.numpy for element in DType), *map(np.dtype, ("uint32", "uint64", "float64"))]
@@ -37,28 +32,9 @@ def parse_arrays(content: bytes) -> dict[str, np.ndarray] | np.ndarray:
     try:
         if content.startswith(b"PK"):
             return _read_archive(content)
-        return _read_npy(content) if content.startswith(_NPY_MAGIC) else _read_json(content)
-    except (*_DAMAGE, OSError, zipfile.BadZipFile, zlib.error) as error:
+        return npy.read(content) if content.startswith(npy.MAGIC) else _read_json(content)
+    except (*npy.DAMAGE, OSError, zipfile.BadZipFile, zlib.error) as error:
         raise InvalidInput(f"cannot read its arrays: {error}") from None
-
-
-def _read_npy(content: bytes) -> np.ndarray:
-    """The header's claims are checked against the file's size, so nothing is allocated on its word."""
-    # numpy writes float8_e5m2 under a name that it cannot read.
-    head = io.BytesIO(content[:_NPY_HEADER_BYTES].replace(b"'<f1'", b"'|V1'", 1))
-    is_first_version = np.lib.format.read_magic(head) == (1, 0)
-    read_header = (
-        np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    )
-    with warnings.catch_warnings(action="ignore"):
-        shape, is_fortran, dtype = read_header(head)
-    if dtype.hasobject:
-        raise InvalidInput("it holds pickled Python objects, which are never loaded; save a numeric array")
-    count, stored = math.prod(shape), len(content) - head.tell()
-    if min(shape, default=0) < 0 or not dtype.itemsize or count * dtype.itemsize != stored:
-        raise InvalidInput(f"its header says {dtype}{list(shape)}, but {stored} bytes of data follow")
-    array = np.frombuffer(content, dtype, count, head.tell()).reshape(shape, order="F" if is_fortran else "C")
-    return array.astype(dtype.newbyteorder("="), order="C")
 
 
 def _read_archive(content: bytes) -> dict[str, np.ndarray]:
@@ -73,7 +49,7 @@ def _read_archive(content: bytes) -> dict[str, np.ndarray]:
             with blaming(repr(name)):
                 if name in arrays:
                     raise InvalidInput("is stored twice")
-                arrays[name] = _read_npy(_unpacked(archive, entry))
+                arrays[name] = npy.read(_unpacked(archive, entry))
     return arrays
 
 
@@ -83,14 +59,14 @@ def _unpacked(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
         raise InvalidInput("is compressed in a way that numpy does not write; use np.savez_compressed")
     with archive.open(entry) as file:
         content = file.read(entry.file_size)
-    if not content.startswith(_NPY_MAGIC):
+    if not content.startswith(npy.MAGIC):
         raise InvalidInput("is not an .npy array, so this archive is not an .npz")
     return content
 
 
 def _read_json(content: bytes) -> np.ndarray:
     tensor = None
-    if decode(content[:_NPY_HEADER_BYTES], "replace").lstrip().startswith(("{", "/")):
+    if decode(content[:_JSON_HEAD_BYTES], "replace").lstrip().startswith(("{", "/")):
         limits.TEXT_BYTES.check(len(content), f"its size, {len(content):,} bytes,")
         tensor = parse_json(content)
     if not isinstance(tensor, dict) or "data" not in tensor:

@@ -93,7 +93,6 @@ _ERRORS: dict[str, Callable[..., Any]] = {
     "batch_matmul": _product,
     "batchnorm": _normalised,
     "convolution": _weighted,
-    "crop_and_resize": _resized,
     "deconvolution": _weighted,
     "elementwise": _elementwise,
     "inner_product": _weighted,
@@ -101,8 +100,7 @@ _ERRORS: dict[str, Callable[..., Any]] = {
     "preprocess": _preprocessed,
     "reduce": _pooled,
     "softmax": _softmax,
-    "softmax_nd": _softmax,
-    "upsample": _resized,
+    "resize": _resized,
 }
 
 

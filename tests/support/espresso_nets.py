@@ -5,6 +5,8 @@ import struct
 
 import numpy as np
 
+from lowerdeck.importers.espresso.read.weights import weights_file_bytes
+
 AXES = ("seq", "n", "k", "h", "w")
 
 
@@ -55,10 +57,9 @@ class Net:
     def write(self, folder, stem="model"):
         folder.mkdir(parents=True, exist_ok=True)
         net = {"storage": f"{stem}.espresso.weights", "format_version": 200, "layers": self.layers}
-        index = b"".join(struct.pack("<QQ", number, len(data)) for number, data in enumerate(self.blobs))
         (folder / f"{stem}.espresso.net").write_text(json.dumps(net | self.top_level))
         (folder / f"{stem}.espresso.shape").write_text(json.dumps({"layer_shapes": self.shapes}))
-        (folder / f"{stem}.espresso.weights").write_bytes(u64(len(self.blobs)) + index + b"".join(self.blobs))
+        (folder / f"{stem}.espresso.weights").write_bytes(weights_file_bytes(self.blobs))
         return folder
 
 

@@ -17,21 +17,18 @@ from ...writer.module import located, main_function, new_module
 from ...writer.ops import Ops
 from ...writer.views import View
 from ..folding import fold
-from ..rules import JOINS, PREPROCESS, RELABELS, RESHAPES, SLICES
+from ..rules import PREPROCESS
 from . import dense, movement, pointwise, windows
 from .lstm import lstm
 
 EMITTERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(JOINS, movement.concatenate),
-    **dict.fromkeys(RELABELS, movement.unchanged),
-    **dict.fromkeys(RESHAPES, movement.reshape),
-    **dict.fromkeys(SLICES, movement.take_parts),
     PREPROCESS: pointwise.preprocess,
     "activation": pointwise.activation,
     "batch_matmul": dense.batch_matmul,
     "batchnorm": pointwise.batchnorm,
+    "concat": movement.concatenate,
+    "copy": movement.unchanged,
     "convolution": windows.convolution,
-    "crop_and_resize": windows.resize,
     "deconvolution": windows.deconvolution,
     "elementwise": pointwise.elementwise,
     "gather_nd": movement.gather,
@@ -39,12 +36,13 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "inner_product": dense.inner_product,
     "pool": windows.pool,
     "reduce": pointwise.reduce,
+    "reshape": movement.reshape,
     "rnn_arch": lstm,
     "scatter_nd": movement.scatter,
+    "slice": movement.take_parts,
     "softmax": pointwise.softmax,
-    "softmax_nd": pointwise.softmax,
     "transpose": movement.transpose,
-    "upsample": windows.resize,
+    "resize": windows.resize,
 }
 # A larger result of constants is cheaper to compute than to store.
 _MAX_FOLDED_ELEMENTS = 1 << 22

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...writer.ops import I32, Ops
 from ...writer.views import View
-from ..rules.layer import SEQ, H, K, N, W
+from ..read.axes import SEQ, H, K, N, W
 from .movement import index_vector
 from .pointwise import activate
 

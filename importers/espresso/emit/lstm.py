@@ -12,7 +12,7 @@ from ....core.graph import Shape, TensorType
 from ...writer.module import tensor_type
 from ...writer.ops import F32, Operand, Ops, real, shape_of
 from ...writer.views import View
-from ..rules.layer import K
+from ..read.axes import K
 
 
 def lstm(

@@ -8,7 +8,7 @@ import numpy as np
 from ....core.graph import Shape
 from ...writer.ops import I32, Operand, Ops, replaced, shape_of
 from ...writer.views import Layout, View
-from ..rules.layer import H, W
+from ..read.axes import H, W
 
 
 def unchanged(ops: Ops, x: View) -> View:

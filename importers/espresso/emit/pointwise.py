@@ -9,7 +9,7 @@ import numpy as np
 from ....core.graph import Shape
 from ...writer.ops import F32, I32, Operand, Ops, shape_of
 from ...writer.views import Layout, View
-from ..rules.layer import H, W
+from ..read.axes import H, W
 
 _MAX_UNROLLED_POWER = 16
 

@@ -9,7 +9,7 @@ from iree.compiler import ir
 from ....core.graph import Shape
 from ...writer.ops import Operand, Ops, integers, replaced, shape_of
 from ...writer.views import View
-from ..rules.layer import H, W
+from ..read.axes import H, W
 from . import pointwise
 
 Padding = Sequence[tuple[int, int]]

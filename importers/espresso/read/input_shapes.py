@@ -6,9 +6,8 @@ from ....core.graph import InvalidInput, InvalidModel, LoadOptions, Shape
 from ....core.graph.arrays import without_unit_axes
 from ....core.graph.errors import blaming
 from ...coreml.description import UNBOUNDED, Feature
-from ..rules.layer import K, N
-from .axes import MAX_RANK, check_shape
-from .source import Recorded, Source, five_axes, with_rank
+from .axes import MAX_RANK, K, N, check_shape, five_axes, with_rank
+from .source import Recorded, Source
 
 _FIRST_EXACT_RANK_SPECIFICATION = 4
 _EXACT_RANK_LAYERS = ("expand_dims", "squeeze", "softmax_nd", "split_nd", "general_slice", "batch_matmul")

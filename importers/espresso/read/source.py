@@ -13,10 +13,9 @@ from ....core.system.files import read_file
 from ....core.system.limits import NET_BYTES
 from ...coreml import folder
 from ...coreml.description import Description, Preprocessing, read_description, read_preprocessing
-from .axes import MAX_RANK
+from .axes import AXIS_NAMES, MAX_RANK, with_rank
 from .text import read_object
 
-AXIS_NAMES = ("seq", "n", "k", "h", "w")
 _FORMAT_VERSIONS = (200, 300)
 _NET_KEYS = {"layers", "storage", "format_version", "shape", "transform_params", "configurations"}
 _HARMLESS_NET_KEYS = {"analyses", "properties", "metadata_in_weights", "subnetworks"}
@@ -112,7 +111,7 @@ def _entry(index: int, layer: object) -> Entry:
     if not isinstance(layer, dict):
         raise InvalidModel(f"layer {index} is not an object")
     fields: dict[str, Any] = {"name": f"layer {index}", "bottom": ""} | layer
-    kind, name, bottom, top = texts = [fields.pop(key, []) for key in ("type", "name", "bottom", "top")]
+    layer_type, name, bottom, top = texts = [fields.pop(key, []) for key in ("type", "name", "bottom", "top")]
     for key, text in zip(("type", "name", "bottom", "top"), texts):
         if not isinstance(text, str) or text != text.encode("utf-8", "replace").decode():
             raise InvalidModel(f"layer {index} has no valid {key!r}")
@@ -120,7 +119,7 @@ def _entry(index: int, layer: object) -> Entry:
         if isinstance(fields.get(key), dict):
             fields |= {f"{key}.{inner}": value for inner, value in fields.pop(key).items()}
     bottoms, tops = (tuple(text.split(",")) if text else () for text in (bottom, top))
-    return Entry(kind, name, bottoms, tops, fields)
+    return Entry(layer_type, name, bottoms, tops, fields)
 
 
 def derived_name(blob: str, role: int | str, description: Description) -> str:
@@ -176,18 +175,6 @@ def _recorded(name: str, sizes: object) -> Recorded:
         if all(isinstance(size, int) and is_number(size) for size in (*shape, rank)) and rank <= MAX_RANK:
             return Recorded(with_rank(shape, max(rank, 1)) if rank >= 0 else shape, rank < 0)
     raise InvalidModel(f"the shape of {name!r} is not valid")
-
-
-def five_axes(shape: Shape) -> Shape:
-    return (1,) * (MAX_RANK - len(shape)) + tuple(shape)
-
-
-def with_rank(shape: Shape, rank: int) -> Shape:
-    """The same blob with leading axes of size 1 added or dropped, as near to `rank` as it can get."""
-    shape = five_axes(shape)
-    while len(shape) > rank and shape[0] == 1:
-        shape = shape[1:]
-    return shape
 
 
 def _preprocessing(model: Path, document: Mapping[str, Any]) -> dict[str, Preprocessing]:

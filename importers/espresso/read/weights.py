@@ -33,6 +33,12 @@ class Weights(Protocol):
     def read(self, request: Request) -> np.ndarray: ...
 
 
+def weights_file_bytes(blobs: Sequence[bytes]) -> bytes:
+    """A weights file: the number of blobs, the id and length of each, and then their data."""
+    table = [struct.pack("<QQ", number, len(data)) for number, data in enumerate(blobs)]
+    return b"".join([struct.pack("<Q", len(blobs)), *table, *blobs])
+
+
 class StoredWeights:
     is_real = True
 

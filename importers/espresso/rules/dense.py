@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from ....core.graph import InvalidModel, Unsupported
-from ..read.source import with_rank
-from .layer import GUESS, REPORTED, SEQ, Blob, H, K, Layer, N, Result, W
+from ..read.axes import SEQ, H, K, N, W, with_rank
+from .layer import GUESS, REPORTED, Blob, Layer, Result
 from .parameters import F16, F32, RANDOM_BIAS, random_range, read_bias, read_weights
 from .pointwise import broadcast
 from .windows import fused_activation
@@ -28,7 +28,7 @@ def inner_product(layer: Layer) -> Result:
         "is_lookup": is_lookup,
     }
     if is_lookup and (nd_mode or not layer.has("blob_weights")):
-        layer.doubt(
+        layer.assume(
             GUESS, "an exact-rank or f16 lookup table is [embedding, vocabulary], as the legacy f32 one is"
         )
     x = layer.input()
@@ -37,7 +37,7 @@ def inner_product(layer: Layer) -> Result:
     else:
         width, shape = math.prod(x.dims[K:]), x.resized({K: outputs, H: 1, W: 1})
         if width != x.dims[K]:
-            layer.doubt(GUESS, "inner_product flattens channels, height and width")
+            layer.assume(GUESS, "inner_product flattens channels, height and width")
     wanted = 1 if is_lookup else inputs
     if width != wanted:
         raise InvalidModel(f"takes rows of {wanted}, but its input {list(x.shape)} has rows of {width}")
@@ -46,7 +46,7 @@ def inner_product(layer: Layer) -> Result:
 
 def batch_matmul(layer: Layer) -> Result:
     layer.only(channel_mode=0)
-    layer.doubt(REPORTED, "batch_matmul multiplies over the last two axes")
+    layer.assume(REPORTED, "batch_matmul multiplies over the last two axes")
     transposed = layer.flag("transpose_x"), layer.flag("transpose_y")
     a, b = layer.inputs(2)
     (rows, depth), (b_depth, columns) = (
@@ -66,12 +66,12 @@ def rnn_arch(layer: Layer) -> Result:
     gates = [layer.choice("internal_nonlinearity_type", _GATES)]
     if len(suffixes) == 2:
         gates.append(layer.choice("internal_nonlinearity_bidir_type", _GATES))
-        layer.doubt(
+        layer.assume(
             GUESS, "the reverse half of a bidirectional LSTM comes second, and is laid out like the first"
         )
     layer.harmless("internal_nonlinearity_bidir_type")
     if "sigmoid" in gates:
-        layer.doubt(GUESS, "LSTM gate function 2 is the logistic sigmoid")
+        layer.assume(GUESS, "LSTM gate function 2 is the logistic sigmoid")
     clip = layer.number("cell_clip_threshold", math.inf)
     if clip <= 0:
         raise Unsupported(f"cell_clip_threshold {clip} is not supported (only positive values)")
@@ -87,7 +87,7 @@ def rnn_arch(layer: Layer) -> Result:
     x, *states = layer.inputs(1, 1 + 2 * len(suffixes))
     steps, batch = _check_sequence(x, states, width, hidden)
     if clip < steps:
-        layer.doubt(GUESS, "cell_clip_threshold clamps the LSTM's cell state")
+        layer.assume(GUESS, "cell_clip_threshold clamps the LSTM's cell state")
     y = x.resized({SEQ: steps if attributes["all_steps"] else 1, K: hidden * len(suffixes)})
     shapes = [y] + [x.resized({SEQ: 1, K: hidden})] * 2 * len(suffixes)
     multiply_adds = steps * batch * len(suffixes) * 4 * hidden * (width + hidden)
@@ -101,7 +101,7 @@ def _refuse_other_cells(layer: Layer) -> None:
         layer.only(**{f"{name}{direction}_{key}": 1 for name in _NONLINEARITIES for key in ("alpha", "beta")})
         layer.only(**{f"{name}{direction}_type": 0 for name in _NONLINEARITIES[::2]})
     if layer.flag("override_eng"):
-        layer.doubt(GUESS, "override_eng chooses where Apple runs an LSTM, and leaves its result alone")
+        layer.assume(GUESS, "override_eng chooses where Apple runs an LSTM, and leaves its result alone")
     # Despite its name, lstm_forget_bias adds nothing to the forget gate.
     layer.harmless("lstm_forget_bias", "max_batch_size", "quantization_simple_mode")
     layer.harmless(*(f"quantization_scale_{name}" for name in ("x", "h", "x_reverse", "h_reverse")))
@@ -110,7 +110,7 @@ def _refuse_other_cells(layer: Layer) -> None:
 def _matrix(layer: Layer, name: str, hidden: int, width: int, input_scale: float) -> np.ndarray:
     random = random_range(width, input_scale)
     if layer.has(f"weights.W_t_{name}"):
-        layer.doubt(GUESS, "W_t_x and W_t_h are the transposed LSTM weights")
+        layer.assume(GUESS, "W_t_x and W_t_h are the transposed LSTM weights")
         return layer.array(f"weights.W_t_{name}", (width, 4 * hidden), F32 + F16, random).T
     return layer.array(f"weights.W_{name}", (4 * hidden, width), F32 + F16, random)
 

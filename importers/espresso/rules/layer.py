@@ -10,12 +10,11 @@ import numpy as np
 from ....core.graph import InvalidModel, Shape, Unsupported
 from ....core.graph.errors import blaming
 from ....core.system.limits import ELEMENTS
-from ..read.axes import MAX_RANK, check_shape
-from ..read.source import Entry, Recorded, five_axes, is_number, with_rank
+from ..read.axes import MAX_RANK, check_shape, five_axes, with_rank
+from ..read.source import Entry, Recorded, is_number
 from ..read.weights import Request, Weights
 
 T = TypeVar("T")
-SEQ, N, K, H, W = range(MAX_RANK)
 GUESS, REPORTED = "GUESS", "REPORTED"
 _HARMLESS = (
     "debug_info",
@@ -95,7 +94,7 @@ class Layer:
         self.entry = entry
         self.input_scale = input_scale
         self.has_real_weights = weights.is_real
-        self.doubts: list[str] = []
+        self.assumptions: list[str] = []
         self.parameters = 0
         self._blobs, self._recorded, self._weights = blobs, recorded, weights
         self._unread = {
@@ -141,9 +140,9 @@ class Layer:
     def unread(self, prefix: str) -> list[str]:
         return sorted(key for key in self._unread if key.startswith(prefix))
 
-    def doubt(self, status: str, fact: str) -> None:
+    def assume(self, status: str, fact: str) -> None:
         """Say that the result rests on a fact of the format that has not been verified."""
-        self.doubts.append(f"{status}: {fact}")
+        self.assumptions.append(f"{status}: {fact}")
 
     def array(
         self,
@@ -160,7 +159,7 @@ class Layer:
             self.parameters += math.prod(shape)
             stored = self._weights.read(Request(blob, shape, dtypes, *random, may_be_padded))
         if self.has_real_weights and stored.dtype != dtypes[0]:
-            self.doubt(
+            self.assume(
                 REPORTED if key == "constant_blob" else GUESS, "a blob of half the usual length is f16"
             )
         return stored.astype(np.float32, copy=False)
@@ -192,8 +191,8 @@ class Layer:
             raise Unsupported(f"unknown attribute {listed}")
         count = len(self._blobs)
         if count not in counts and (counts or not count):
-            kind = Unsupported if counts and count > max(counts) else InvalidModel
-            raise kind(f"has {count} inputs, but takes {' or '.join(map(str, counts)) or 'at least 1'}")
+            error = Unsupported if counts and count > max(counts) else InvalidModel
+            raise error(f"has {count} inputs, but takes {' or '.join(map(str, counts)) or 'at least 1'}")
         known = [blob for blob in self._blobs if blob is not None]
         if len(known) < count:
             raise ShapesUnknown

@@ -7,9 +7,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ....core.graph import InvalidModel, Shape, Unsupported
-from ..read.axes import MAX_RANK
-from ..read.source import AXIS_NAMES, five_axes, with_rank
-from .layer import GUESS, SEQ, Blob, H, K, Layer, N, Result, W
+from ..read.axes import AXIS_NAMES, MAX_RANK, SEQ, H, K, N, W, five_axes, with_rank
+from .layer import GUESS, Blob, Layer, Result
 from .parameters import F16, F32
 from .windows import explicit_padding
 
@@ -97,7 +96,7 @@ def reshape(layer: Layer) -> Result:
     elif is_legacy:
         shape = _legacy_shape(layer, x, wanted)
         if not wanted[N] and x.dims[N] > 1 and shape[SEQ] != x.dims[SEQ]:
-            layer.doubt(GUESS, "a legacy reshape treats each item of a batch by itself")
+            layer.assume(GUESS, "a legacy reshape treats each item of a batch by itself")
             order[:K] = N, SEQ
     else:
         shape = _completed(x, [size or own for size, own in zip(wanted, x.dims)][-rank:])
@@ -105,14 +104,14 @@ def reshape(layer: Layer) -> Result:
     if is_channels_last:
         order[K:] = H, W, K
         if dims != x.dims and any(sizes[K] > 1 and sizes[H] * sizes[W] > 1 for sizes in (dims, x.dims)):
-            layer.doubt(GUESS, "reshape mode 1 works in channel-last order")
+            layer.assume(GUESS, "reshape mode 1 works in channel-last order")
     return Result([shape], {"dims": dims, "order": tuple(order)}, inputs_read=1)
 
 
 def _legacy_shape(layer: Layer, x: Blob, wanted: list[int]) -> Shape:
     sizes = [size or own for size, own in zip(wanted, x.dims)]
     if sizes[SEQ] == 1 < x.dims[SEQ] and math.prod(sizes[N:]) * x.dims[SEQ] == x.size:
-        layer.doubt(GUESS, "a legacy reshape of one step applies to each step of a sequence")
+        layer.assume(GUESS, "a legacy reshape of one step applies to each step of a sequence")
         sizes[SEQ] = x.dims[SEQ]
     return _completed(x, sizes)
 
@@ -279,7 +278,7 @@ def gather_nd(layer: Layer) -> Result:
 
 def scatter_nd(layer: Layer) -> Result:
     layer.only(accumulation_mode=1)
-    layer.doubt(GUESS, "scatter_nd takes data, indices and updates, and replaces rows; the last update wins")
+    layer.assume(GUESS, "scatter_nd takes data, indices and updates, and replaces rows; the last update wins")
     (x, indices, updates), axis, allows_negative = _indexing(layer, 3)
     wanted = _gathered(x, indices, axis)
     if five_axes(wanted) != updates.dims:

@@ -39,7 +39,7 @@ def read_weights(layer: Layer, shape: Shape, random: tuple[float, float]) -> np.
     if key == "weights.w_f16_t":
         if len(shape) != 2:
             raise Unsupported("w_f16_t is supported for inner_product only")
-        layer.doubt(REPORTED, "w_f16_t holds the transposed weights")
+        layer.assume(REPORTED, "w_f16_t holds the transposed weights")
         return layer.array(key, shape[::-1], F16, random).T
     if layer.entry.type == "deconvolution":
         raise Unsupported(f"{key} is not supported here: the axis of its scales is unknown")
@@ -53,7 +53,7 @@ def read_bias(layer: Layer, channels: int) -> np.ndarray | None:
         layer.harmless(key)
         return None
     if key != "blob_biases":
-        layer.doubt(REPORTED, f"{key} holds the bias")
+        layer.assume(REPORTED, f"{key} holds the bias")
     return layer.array(key, (channels,), keys[key], RANDOM_BIAS, may_be_padded=True)
 
 
@@ -61,10 +61,10 @@ def _dequantised(layer: Layer, key: str, shape: Shape, random: tuple[float, floa
     codes = layer.array(key, shape, (np.int8 if key.endswith("S8") else np.uint8,), random)
     per_channel = (shape[0],) + (1,) * (len(shape) - 1)
     if key == "quantization_lut_weights_blob":
-        layer.doubt(REPORTED, "8-bit weights are min + q * (max - min) / 255 for each output channel")
+        layer.assume(REPORTED, "8-bit weights are min + q * (max - min) / 255 for each output channel")
         low, high = layer.array("quantization_ranges_blob", (2, *per_channel), F32, random)
         return low + codes * ((high - low) / 255) if layer.has_real_weights else codes
-    layer.doubt(REPORTED, "8-bit weights are q * scale + bias for each output channel")
+    layer.assume(REPORTED, "8-bit weights are q * scale + bias for each output channel")
     scale = layer.array("weights.per_ch_qscale", per_channel, F32, random)
     has_offset = layer.has("weights.per_ch_qbias")
     offset = layer.array("weights.per_ch_qbias", per_channel, F32, random) if has_offset else 0

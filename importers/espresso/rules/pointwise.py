@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....core.graph import InvalidModel, Shape, Unsupported
-from .layer import GUESS, REPORTED, Blob, H, K, Layer, Result, W
+from ..read.axes import H, K, W
+from .layer import GUESS, REPORTED, Blob, Layer, Result
 from .parameters import F32
 
 _ACTIVATIONS = {
@@ -63,7 +64,7 @@ def activation(layer: Layer) -> Result:
         raise Unsupported("mode 4 (PReLU) is not supported: how its slopes are stored is unknown")
     function = layer.choice("mode", _ACTIVATIONS)
     if function in ("thresholded_relu", "softsign"):
-        layer.doubt(REPORTED, f"activation mode {layer.integer('mode')} is {function}")
+        layer.assume(REPORTED, f"activation mode {layer.integer('mode')} is {function}")
     if function not in _WITH_ALPHA and layer.number("alpha", 1):
         layer.only(alpha=1)
     if function not in _WITH_BETA:
@@ -79,14 +80,14 @@ def elementwise(layer: Layer) -> Result:
     layer.harmless("nd_mode")
     if code in _REPORTED_OPERATIONS + _UNRELIABLE_OPERATIONS:
         caveat = ", by an unreliable source" if code in _UNRELIABLE_OPERATIONS else ""
-        layer.doubt(REPORTED, f"elementwise operation {code} is {function}{caveat}")
+        layer.assume(REPORTED, f"elementwise operation {code} is {function}{caveat}")
     if code in _UNARY:
         layer.only(alpha=1)
     if function != "clip":
         layer.only(beta=0)
     alpha, beta, eps = layer.number("alpha", 1), layer.number("beta", 0), layer.number("eps", 0)
     if eps:
-        layer.doubt(GUESS, "eps is added to x in 1/x and 1/sqrt(x), and has no other effect")
+        layer.assume(GUESS, "eps is added to x in 1/x and 1/sqrt(x), and has no other effect")
     if function == "clip" and alpha > beta:
         raise InvalidModel(f"clips to an empty range, {alpha} to {beta}")
     takes_alpha = code in _BINARY and len(layer.entry.bottoms) == 1
@@ -121,7 +122,7 @@ def batchnorm(layer: Layer) -> Result:
 def softmax(layer: Layer) -> Result:
     axis = layer.choice("C", {axis_id: W - axis_id for axis_id in range(W + 1)}, 2)
     if axis != K:
-        layer.doubt(GUESS, "softmax's C names its axis")
+        layer.assume(GUESS, "softmax's C names its axis")
     return Result([layer.input().shape], {"axis": axis})
 
 
@@ -145,7 +146,7 @@ def reduce(layer: Layer) -> Result:
         is_checked = any(map(layer.recorded, layer.entry.tops))
         axes = layer.choice("axis_mode", _REDUCED_AXES | (_GUESSED_AXES if is_checked else {}))
         if axes in _GUESSED_AXES.values():
-            layer.doubt(GUESS, "reduce's axis_mode has one bit for each of w, h and k")
+            layer.assume(GUESS, "reduce's axis_mode has one bit for each of w, h and k")
     x = layer.input()
     if uses_numpy_axis:
         axes = (layer.ranked(x).axis(numpy_axis),)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....core.graph import InvalidModel, Shape, Unsupported
-from .layer import GUESS, REPORTED, Blob, H, K, Layer, Result, W
+from ..read.axes import H, K, W
+from .layer import GUESS, REPORTED, Blob, Layer, Result
 from .parameters import random_range, read_bias, read_weights
 
 _PAD_MODES = {0: "explicit", 1: "same", 2: "valid", 4: "same_top_left"}
@@ -66,7 +67,7 @@ def _windows(layer: Layer, kernel: Shape) -> list[_Window]:
     if mode != "explicit" and any(map(any, padding)):
         if mode != "valid":
             raise Unsupported("explicit padding together with SAME padding is not supported")
-        layer.doubt(GUESS, "pad_mode 2 (VALID) applies the explicit padding")
+        layer.assume(GUESS, "pad_mode 2 (VALID) applies the explicit padding")
     return [
         _Window(
             size, layer.integer(f"stride_{axis}", 1, 1), layer.integer(f"dilation_{axis}", 1, 1), mode, pads
@@ -123,9 +124,9 @@ def deconvolution(layer: Layer) -> Result:
     default = layer.recorded(layer.entry.bottoms[0]) or x
     starts, sizes = zip(*map(_deconvolved, windows, x.dims[H:], default.dims[H:], stated))
     if attributes["groups"] > 1:
-        layer.doubt(REPORTED, "grouped deconvolution weights are [K, C / groups, Ny, Nx]")
+        layer.assume(REPORTED, "grouped deconvolution weights are [K, C / groups, Ny, Nx]")
     if any(window.is_same and window.span > window.stride for window in windows):
-        layer.doubt(GUESS, "a SAME deconvolution crops as a SAME convolution pads")
+        layer.assume(GUESS, "a SAME deconvolution crops as a SAME convolution pads")
     shape = x.resized({K: channels, H: sizes[0], W: sizes[1]})
     multiply_adds = x.size // x.dims[K] * attributes["weights"].size
     return Result([shape], attributes | {"start": starts, "size": sizes}, multiply_adds)
@@ -170,7 +171,7 @@ def pool(layer: Layer) -> Result:
             and counts_padding
             and count > (size + sum(pads) - window.span) // window.stride + 1
         ):
-            layer.doubt(GUESS, "an average does not count what a last window covers beyond the padding")
+            layer.assume(GUESS, "an average does not count what a last window covers beyond the padding")
     attributes = {
         "function": function,
         "kernel": tuple(window.kernel for window in windows),
@@ -194,20 +195,20 @@ def upsample(layer: Layer) -> Result:
         grid = "nearest"
     elif align_corners:
         grid = "corners"
-        layer.doubt(GUESS, "bilinear upsampling with align_corners samples as PyTorch does")
+        layer.assume(GUESS, "bilinear upsampling with align_corners samples as PyTorch does")
     elif is_legacy:
         grid = "origin"
-        layer.doubt(GUESS, "legacy bilinear upsampling samples at position / scale")
+        layer.assume(GUESS, "legacy bilinear upsampling samples at position / scale")
     else:
         grid = "centres"
-        layer.doubt(REPORTED, "bilinear upsampling samples at half-pixel centres")
+        layer.assume(REPORTED, "bilinear upsampling samples at half-pixel centres")
     x = layer.input()
     return _resized(x, grid, x.dims[H] * factors[0], x.dims[W] * factors[1])
 
 
 def crop_and_resize(layer: Layer) -> Result:
     layer.only(crop_index_mode=0, grid_sampling_mode=1, spatial_scale=1)
-    layer.doubt(GUESS, "crop_and_resize is a bilinear resize with aligned corners")
+    layer.assume(GUESS, "crop_and_resize is a bilinear resize with aligned corners")
     height, width = (layer.integer(f"target_size_{axis}", least=1) for axis in "hw")
     return _resized(layer.input(), "corners", height, width)
 

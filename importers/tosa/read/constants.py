@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ....core.graph import DType, InvalidModel, Shape
-from ....core.system.files import inside
+from ....core.graph import DType, InvalidInput, InvalidModel, Shape
+from ....core.system import npy
+from ....core.system.files import inside, read_file
 from .layouts import Generation
 
 
@@ -73,13 +74,12 @@ def from_side_file(folder: Path, name: str, shape: Shape, dtype: DType) -> np.nd
     """A 0.22 constant, which lies beside the graph with integers widened to 32 bits."""
     path = inside(folder, name)
     try:
-        # Mapping checks the header's size against the file's before anything is allocated.
-        stored = np.lib.format.open_memmap(path, mode="r")
-    except Exception as error:  # numpy's header parser raises many kinds.
+        stored = npy.read(read_file(path))
+    except (InvalidInput, *npy.DAMAGE) as error:
         raise InvalidModel(f"cannot read the constant's file {name!r}: {error}") from None
     if stored.size != math.prod(shape) or stored.dtype.kind not in ("f" if dtype.is_float else "biu"):
         raise InvalidModel(f"{name!r} holds {stored.dtype}{list(stored.shape)}, not {dtype}{list(shape)}")
-    return typed(np.array(stored).reshape(shape), dtype, repr(name))
+    return typed(stored.reshape(shape), dtype, repr(name))
 
 
 def typed(values: object, dtype: DType, what: str) -> np.ndarray:

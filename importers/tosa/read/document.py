@@ -11,6 +11,8 @@ from .layouts import Generation
 
 # None stands for a dimension, or a rank, that the file leaves open.
 OpenShape = tuple[int | None, ...] | None
+# TOSA lacks this type, but constants of it can be folded away.
+F64 = "f64"
 
 
 @dataclass(frozen=True)

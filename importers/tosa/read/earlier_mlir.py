@@ -37,7 +37,7 @@ _FORMS = {
 _ANY_FORM = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _FORMS.items()))
 
 
-_KEYS_BY_KIND: dict[tuple[type, ...], str] = {
+_KEYS_BY_TYPES: dict[tuple[type, ...], str] = {
     (tuple,): """border dilation kernel multiples multiplier new_shape offset out_pad out_shape pad perms
         scale size start stride""",
     (int,): """a_zp axis b_zp input1_zp input_zp max_int min_int output_zp weight_zp
@@ -46,14 +46,15 @@ _KEYS_BY_KIND: dict[tuple[type, ...], str] = {
     (int, tuple): "shift",
     (DType, str): "acc_type",
 }
-_KINDS = {key: kinds for kinds, keys in _KEYS_BY_KIND.items() for key in keys.split()}
+_ATTRIBUTE_TYPES = {key: types for types, keys in _KEYS_BY_TYPES.items() for key in keys.split()}
 
 
 def check_attribute(key: str, value: Any) -> None:
-    """What MLIR's verifier would have said of an attribute of the wrong kind."""
+    """What MLIR's verifier would have said of an attribute of the wrong type."""
     is_whole = not isinstance(value, tuple) or all(isinstance(item, int) for item in value)
     demand(
-        key not in _KINDS or (isinstance(value, _KINDS[key]) and is_whole), f"{key} cannot be {value!r:.60}"
+        key not in _ATTRIBUTE_TYPES or (isinstance(value, _ATTRIBUTE_TYPES[key]) and is_whole),
+        f"{key} cannot be {value!r:.60}",
     )
 
 

@@ -51,35 +51,38 @@ def graphs_in(folder: Path) -> list[Path]:
         return []
     by_stem: dict[str, Path] = {}
     for wanted in _FORMATS:
-        for path, found in formats.items():
-            if found == wanted and path.suffix not in (".md", ".txt", ".py", ".log"):
+        for path, format in formats.items():
+            if format == wanted and path.suffix not in (".md", ".txt", ".py", ".log"):
                 by_stem.setdefault(path.stem, path)
     return list(by_stem.values())
 
 
+def locate(path: Path) -> Path:
+    """The file itself, or a folder's one graph."""
+    graphs = graphs_in(path) if path.is_dir() else [path]
+    if len(graphs) != 1:
+        names = ", ".join(graph.name for graph in graphs[:8])
+        raise InvalidInput(f"the folder holds {len(graphs)} TOSA graphs; name one file ({names})")
+    return graphs[0]
+
+
 def readings(path: Path) -> list[Callable[[], Document]]:
     """Ways to read the file, the likeliest first. Only a few draft binaries have more than one."""
-    if path.is_dir():
-        graphs = graphs_in(path)
-        if len(graphs) != 1:
-            names = ", ".join(graph.name for graph in graphs[:8])
-            raise InvalidInput(f"the folder holds {len(graphs)} TOSA graphs; name one file ({names})")
-        path = graphs[0]
+    path = locate(path)
     format = format_of(path)
     content = read_file(path, TEXT_BYTES if format == "json" else FILE_BYTES)
     if format == "binary":
-        return [partial(_binary, content, found, path.parent) for found in candidate_generations(content)]
+        return [
+            partial(_binary, content, generation, path.parent)
+            for generation in candidate_generations(content)
+        ]
     if format == "json":
         return [lambda: to_document(*read_json(content), "TOSA JSON", path.parent)]
-    if format is None:
-        raise InvalidModel("not a TOSA graph: expected a flatbuffer, flatc JSON, MLIR or TFLite")
-    from . import mlir_source  # It imports the compiler.
+    if format != "mlir":
+        raise InvalidModel("not a TOSA graph: expected a flatbuffer, flatc JSON or MLIR")
+    from .mlir_source import read_mlir  # It imports the compiler.
 
-    return [
-        partial(mlir_source.read_tflite, path)
-        if format == "tflite"
-        else partial(mlir_source.read_mlir, content)
-    ]
+    return [partial(read_mlir, content)]
 
 
 def _binary(content: bytes, generation: Generation, folder: Path) -> Document:

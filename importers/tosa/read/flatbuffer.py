@@ -10,8 +10,8 @@ from . import layouts
 from .layouts import NUMBERS, UNIONS, Generation
 
 _SCALARS = {
-    kind: struct.Struct(f"<{code}")
-    for kind, code in zip(("bool", "u8", "u16", "i32", "u32", "u64", "f32", "opaque"), "?BHiIQfI")
+    field_type: struct.Struct(f"<{code}")
+    for field_type, code in zip(("bool", "u8", "u16", "i32", "u32", "u64", "f32", "opaque"), "?BHiIQfI")
 }
 
 
@@ -24,8 +24,8 @@ class FlatBuffer:
         # Offsets may point at the same data many times over. An honest file is read a few times at most.
         self._allowance = 16 * len(content) + 4096
 
-    def scalar(self, position: int, kind: str) -> Any:
-        layout = _SCALARS[kind]
+    def scalar(self, position: int, field_type: str) -> Any:
+        layout = _SCALARS[field_type]
         self._check(position, layout.size)
         return layout.unpack_from(self.content, position)[0]
 
@@ -39,9 +39,9 @@ class FlatBuffer:
         distance = self.scalar(vtable + entry, "u16") if entry + 2 <= self.scalar(vtable, "u16") else 0
         return table + distance if distance else None
 
-    def field(self, table: int, slot: int, kind: str) -> Any:
+    def field(self, table: int, slot: int, field_type: str) -> Any:
         position = self.slot(table, slot)
-        return 0 if position is None else self.scalar(position, kind)
+        return 0 if position is None else self.scalar(position, field_type)
 
     def length(self, table: int, slot: int) -> int:
         position = self.slot(table, slot)
@@ -52,9 +52,9 @@ class FlatBuffer:
         position = self.slot(table, slot)
         return [] if position is None else [self.follow(entry) for entry in self._entries(position)]
 
-    def numbers(self, position: int, kind: str) -> np.ndarray:
+    def numbers(self, position: int, field_type: str) -> np.ndarray:
         start = self.follow(position)
-        count, dtype = self.scalar(start, "u32"), np.dtype(NUMBERS[kind])
+        count, dtype = self.scalar(start, "u32"), np.dtype(NUMBERS[field_type])
         self._check(start + 4, count * dtype.itemsize)
         self._spend(count)
         return np.frombuffer(self.content, dtype, count, start + 4)
@@ -68,29 +68,31 @@ class FlatBuffer:
     def table(self, position: int, name: str, generation: Generation) -> dict[str, Any]:
         """The fields that are present, with enums by name. Slots past the known ones are ignored."""
         fields = {}
-        for slot, (key, kind) in enumerate(layouts.tables(generation).get(name, {}).items()):
+        for slot, (key, field_type) in enumerate(layouts.tables(generation).get(name, {}).items()):
             field = self.slot(position, slot)
-            if field is None or kind == "tag":
+            if field is None or field_type == "tag":
                 continue
-            if kind in UNIONS:
-                member = layouts.enum_name(generation, kind, self.field(position, slot - 1, "u8"))
-                fields[key] = self.table(self.follow(field), layouts.member_table(kind, member), generation)
+            if field_type in UNIONS:
+                member = layouts.enum_name(generation, field_type, self.field(position, slot - 1, "u8"))
+                fields[key] = self.table(
+                    self.follow(field), layouts.member_table(field_type, member), generation
+                )
             else:
-                fields[key] = self._value(field, kind, generation)
+                fields[key] = self._value(field, field_type, generation)
         return fields
 
-    def _value(self, position: int, kind: str, generation: Generation) -> Any:
-        if kind in _SCALARS:
-            return self.scalar(position, kind)
-        if kind == "string":
+    def _value(self, position: int, field_type: str, generation: Generation) -> Any:
+        if field_type in _SCALARS:
+            return self.scalar(position, field_type)
+        if field_type == "string":
             return self.string(position)
-        if kind[0] == "[":
-            if kind[1:-1] in NUMBERS:
-                return self.numbers(position, kind[1:-1])
-            return [self._value(entry, kind[1:-1], generation) for entry in self._entries(position)]
-        if kind in layouts.enums(generation):
-            return layouts.enum_name(generation, kind, self.scalar(position, "u32"))
-        return self.table(self.follow(position), layouts.table_key(kind), generation)
+        if field_type[0] == "[":
+            if field_type[1:-1] in NUMBERS:
+                return self.numbers(position, field_type[1:-1])
+            return [self._value(entry, field_type[1:-1], generation) for entry in self._entries(position)]
+        if field_type in layouts.enums(generation):
+            return layouts.enum_name(generation, field_type, self.scalar(position, "u32"))
+        return self.table(self.follow(position), layouts.table_key(field_type), generation)
 
     def _entries(self, position: int) -> range:
         first, count = self.follow(position) + 4, len(self.numbers(position, "u32"))

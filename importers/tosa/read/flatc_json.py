@@ -107,8 +107,8 @@ class _Parser:
             self.fail(f"bad escape in the string {token[:60]!r}")
 
     def unexpected(self, token: str, wanted: str) -> NoReturn:
-        found = repr(token[:40]) if token else "the end of the file (is it cut short?)"
-        self.fail(f"expected {wanted}, found {found}")
+        actual = repr(token[:40]) if token else "the end of the file (is it cut short?)"
+        self.fail(f"expected {wanted}, found {actual}")
 
     def fail(self, cause: str) -> NoReturn:
         line = self.text.count("\n", 0, self.position) + 1

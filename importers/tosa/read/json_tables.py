@@ -78,8 +78,8 @@ def _field_types(table: str) -> dict[str, list[str]]:
     """Every type that each field has had, newest first."""
     merged: dict[str, list[str]] = {}
     for generation in reversed(Generation):
-        for name, kind in layouts.tables(generation).get(table, {}).items():
-            merged.setdefault(name, []).append(kind)
+        for name, field_type in layouts.tables(generation).get(table, {}).items():
+            merged.setdefault(name, []).append(field_type)
     return merged
 
 
@@ -97,18 +97,23 @@ def _table(value: Any, table: str, generation: Generation) -> dict[str, Any]:
     for key, item in value.items():
         if key not in known:
             raise InvalidModel(f"unknown key {key!r}{_hint(key, known)}")
-        kinds = known[key]
-        if item is None or kinds[0] == "tag":
+        field_types = known[key]
+        if item is None or field_types[0] == "tag":
             continue
-        kind = next((kind for kind in kinds if (kind[0] == "[") != isinstance(item, str)), kinds[0])
-        if kind[0] == "[" and kind[1].isupper():
-            fields[key] = _tables(item, key, layouts.table_key(kind[1:-1]), generation)
+        field_type = next(
+            (field_type for field_type in field_types if (field_type[0] == "[") != isinstance(item, str)),
+            field_types[0],
+        )
+        if field_type[0] == "[" and field_type[1].isupper():
+            fields[key] = _tables(item, key, layouts.table_key(field_type[1:-1]), generation)
             continue
         with blaming(key):
-            if kind in UNIONS:
-                fields[key] = _table(item, _member(value.get(f"{key}_type"), kind, generation), generation)
+            if field_type in UNIONS:
+                fields[key] = _table(
+                    item, _member(value.get(f"{key}_type"), field_type, generation), generation
+                )
             else:
-                fields[key] = _value(item, kind, generation)
+                fields[key] = _value(item, field_type, generation)
     return fields
 
 
@@ -133,42 +138,42 @@ def _member(tag: Any, union: str, generation: Generation) -> str:
     return layouts.table_key(tag)
 
 
-def _value(item: Any, kind: str, generation: Generation) -> Any:
-    if kind[0] == "[":
-        return _vector(item, kind[1:-1], generation)
-    if kind[0].isupper() and not _names(kind):
-        return _table(item, layouts.table_key(kind), generation)
+def _value(item: Any, field_type: str, generation: Generation) -> Any:
+    if field_type[0] == "[":
+        return _vector(item, field_type[1:-1], generation)
+    if field_type[0].isupper() and not _names(field_type):
+        return _table(item, layouts.table_key(field_type), generation)
     if not isinstance(item, str):
-        raise InvalidModel(f"expected a single value ({kind})")
-    if kind in ("string", "opaque"):
+        raise InvalidModel(f"expected a single value ({field_type})")
+    if field_type in ("string", "opaque"):
         return item
-    if kind == "bool":
+    if field_type == "bool":
         return item == "true" if item in ("true", "false") else bool(_integer(item, "u8"))
-    if kind == "f32":
+    if field_type == "f32":
         return _float(item)
-    return _integer(item, kind) if kind in NUMBERS else _enum(item, kind, generation)
+    return _integer(item, field_type) if field_type in NUMBERS else _enum(item, field_type, generation)
 
 
-def _vector(items: Any, kind: str, generation: Generation) -> Any:
-    if isinstance(items, np.ndarray) and kind in NUMBERS:
-        narrow = items.astype(NUMBERS[kind])
-        if kind != "f32" and (narrow != items).any():
-            raise InvalidModel(f"{items[narrow != items][0]} does not fit {kind}")
+def _vector(items: Any, field_type: str, generation: Generation) -> Any:
+    if isinstance(items, np.ndarray) and field_type in NUMBERS:
+        narrow = items.astype(NUMBERS[field_type])
+        if field_type != "f32" and (narrow != items).any():
+            raise InvalidModel(f"{items[narrow != items][0]} does not fit {field_type}")
         return narrow
     if not isinstance(items, list):
-        raise InvalidModel(f"expected a list of {kind}")
-    values = [_value(item, kind, generation) for item in items]
-    return np.array(values, NUMBERS[kind]) if kind in NUMBERS else values
+        raise InvalidModel(f"expected a list of {field_type}")
+    values = [_value(item, field_type, generation) for item in items]
+    return np.array(values, NUMBERS[field_type]) if field_type in NUMBERS else values
 
 
-def _integer(text: str, kind: str) -> int:
+def _integer(text: str, field_type: str) -> int:
     try:
         number = int(text, 16 if "x" in text.lower() else 10)
     except ValueError:
         raise InvalidModel(f"{text[:40]!r} is not a whole number") from None
-    bounds = np.iinfo(NUMBERS[kind])
+    bounds = np.iinfo(NUMBERS[field_type])
     if not bounds.min <= number <= bounds.max:
-        raise InvalidModel(f"{text[:40]} does not fit {kind}")
+        raise InvalidModel(f"{text[:40]} does not fit {field_type}")
     return number
 
 

@@ -13,9 +13,8 @@ from ....core.graph import DType, InvalidModel, Unsupported
 from ....core.graph.errors import blaming
 from ....core.system.limits import NESTING, SUBGRAPH_USES
 from ..rules.operators import SUBGRAPH_KEYS, TYPE_RULES
-from ..upgrade.doubles import F64
 from . import mlir_values
-from .document import Block, Document, Operator, Tensor
+from .document import F64, Block, Document, Operator, Tensor
 from .earlier_mlir import DIALECT, check_attribute
 from .layouts import Generation
 from .serialized import location_name
@@ -250,7 +249,7 @@ def _stated_names(function: ir.Operation, side: str) -> list[str]:
         if "tf.entry_function" in attributes:
             return str(attributes["tf.entry_function"][f"{side}s"].value).split(",")
         entries = attributes["arg_attrs" if side == "input" else "res_attrs"]
-        found = [next((entry[key] for key in _NAME_KEYS if key in entry), None) for entry in entries]
-        return [(name[0] if isinstance(name, ir.ArrayAttr) else name).value if name else "" for name in found]
+        names = [next((entry[key] for key in _NAME_KEYS if key in entry), None) for entry in entries]
+        return [(name[0] if isinstance(name, ir.ArrayAttr) else name).value if name else "" for name in names]
     except (LookupError, ValueError, TypeError, AttributeError):
         return []

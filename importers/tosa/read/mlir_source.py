@@ -1,25 +1,18 @@
-"""MLIR in the `tosa` dialect, as text or bytecode, and TFLite by way of Arm's converter."""
+"""MLIR in the `tosa` dialect, as text or bytecode."""
 
-import importlib.util
 import re
 import sys
-from dataclasses import replace
-from pathlib import Path
 
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from ....core.graph import InvalidModel, Unsupported
 from ....core.system.processes import tool_sandbox
-from ..upgrade.doubles import fold_doubles
 from .document import Document
 from .earlier_mlir import respelled
 from .flatc_json import decode_text
 from .mlir_reader import to_document
 
-# TensorFlow brings its own LLVM and can abort, so it gets a process of its own.
-_CONVERT = """import sys, tosa_converter_for_tflite as converter
-converter.tflite_flatbuffer_to_tosa_mlir(sys.argv[1], sys.argv[2])"""
 # MLIR's parser can crash on a damaged or deeply nested file, so it is tried in another process first.
 _TRY_PARSING = """import sys
 from iree.compiler import ir
@@ -47,9 +40,7 @@ def _read(content: bytes) -> Document:
                 PassManager.parse("builtin.module(inline{default-pipeline=''})").run(module.operation)
             except ir.MLIRError as error:
                 raise Unsupported(f"its functions cannot be inlined: {_first_error(error)}") from None
-        document = to_document(module, is_earlier)
-        fold_doubles(document)
-        return document
+        return to_document(module, is_earlier)
 
 
 def _parse(source: str | bytes) -> tuple[ir.Module, bool]:
@@ -74,8 +65,8 @@ def _progress(failure: str) -> tuple[bool, int]:
 
 def _parse_safely(source: str | bytes) -> ir.Module:
     content = source if isinstance(source, bytes) else source.encode()
-    with tool_sandbox() as place:
-        tried = place.run("MLIR's parser", [sys.executable, "-P", "-c", _TRY_PARSING], content)
+    with tool_sandbox() as sandbox:
+        tried = sandbox.run("MLIR's parser", [sys.executable, "-P", "-c", _TRY_PARSING], content)
     if tried.returncode not in (0, 1):
         raise InvalidModel("MLIR's parser crashes on it: it is damaged, or nested too deeply")
     return ir.Module.parse(source)
@@ -85,22 +76,3 @@ def _first_error(error: Exception) -> str:
     lines = str(error).splitlines()
     first = next((line for line in lines if line.startswith("error: ")), lines[0])
     return re.sub(r'^error: (?:"-":(\d+):\d+)?', lambda m: f"line {m[1]}" if m[1] else "", first)[:500]
-
-
-def read_tflite(path: Path) -> Document:
-    if importlib.util.find_spec("tosa_converter_for_tflite") is None:
-        raise Unsupported("reading TFLite needs Arm's converter: pip install tosa-converter-for-tflite")
-    with tool_sandbox() as place:
-        bytecode = place.folder / "model.mlirbc"
-        command = [sys.executable, "-P", "-c", _CONVERT, str(path.resolve()), str(bytecode)]
-        done = place.run("the TFLite converter", command)
-        if done.returncode or not bytecode.exists():
-            output = done.stderr.decode(errors="replace")
-            missing = sorted(set(re.findall(r"\btfl\.[a-z]\w*", output)))
-            if missing:
-                raise Unsupported(f"the TFLite converter has no TOSA form for {', '.join(missing)}")
-            cause = (
-                "".join(output.strip().splitlines()[-1:])[:300] or f"it ended with status {done.returncode}"
-            )
-            raise InvalidModel(f"the TFLite converter cannot read it: {cause}")
-        return replace(read_mlir(bytecode.read_bytes()), format="TFLite")

@@ -28,13 +28,13 @@ def element(spelling: str) -> DType | str:
     return DType.from_mlir(spelling.removeprefix("s")) or spelling
 
 
-def tensor_type(found: ir.Type) -> tuple[OpenShape, DType | str]:
-    if isinstance(found, ir.RankedTensorType):
-        return open_shape(found.shape), element(str(found.element_type))
-    if isinstance(found, ir.UnrankedTensorType):
-        return None, element(str(found.element_type))
-    shape = re.fullmatch(r"!tosa\.shape<(\d+)>", str(found))
-    return ((int(shape[1]),), DType.SHAPE) if shape else ((), f"{found} (not a tensor)")
+def tensor_type(mlir_type: ir.Type) -> tuple[OpenShape, DType | str]:
+    if isinstance(mlir_type, ir.RankedTensorType):
+        return open_shape(mlir_type.shape), element(str(mlir_type.element_type))
+    if isinstance(mlir_type, ir.UnrankedTensorType):
+        return None, element(str(mlir_type.element_type))
+    shape = re.fullmatch(r"!tosa\.shape<(\d+)>", str(mlir_type))
+    return ((int(shape[1]),), DType.SHAPE) if shape else ((), f"{mlir_type} (not a tensor)")
 
 
 def open_shape(sizes: Any) -> OpenShape:

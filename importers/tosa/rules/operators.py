@@ -184,7 +184,8 @@ def result_types(
         demand(len(set(dtypes)) == 1, "it needs one or more operands, all of one element type")
         dtypes = dtypes[:1]
     count = len(rule.combinations[0].operands)
-    demand(len(dtypes) == count, f"it takes {count} operand{'s' * (count > 1)}, but has {len(dtypes)}")
+    noun = "operands" if count > 1 else "operand"
+    demand(len(dtypes) == count, f"it takes {count} {noun}, but has {len(dtypes)}")
     results = _combination(op, dtypes, attributes, declared, allow_draft).results
     shape = rule.shape(*operands, **attributes)
     return [TensorType(shape, dtype) for dtype in results]
@@ -204,8 +205,8 @@ def _combination(
             widens = row.results[0] is not dtypes[0]
             if op != "RESIZE" or dtypes[0].is_float or widens == (attributes["mode"] == "BILINEAR"):
                 return row
-    found = f"({', '.join(map(str, dtypes))})" + (f" -> {declared}" if declared else "")
-    found += "".join(f" with {key} {attributes[key]}" for key in ("acc_type", "mode") if key in attributes)
+    given = f"({', '.join(map(str, dtypes))})" + (f" -> {declared}" if declared else "")
+    given += "".join(f" with {key} {attributes[key]}" for key in ("acc_type", "mode") if key in attributes)
     firsts = dict.fromkeys(str(row.operands[op == "SELECT"]) for row in possible)
     hint = "" if str(dtypes[op == "SELECT"]) in firsts else f"; it works on {', '.join(firsts)}"
-    raise InvalidModel(f"TOSA does not define it for the types {found}{hint}")
+    raise InvalidModel(f"TOSA does not define it for the types {given}{hint}")

@@ -51,7 +51,7 @@ class Fault:
         types = self.trial.part.graph.types
         return [
             {
-                "op": node.op,
+                "op": node.source_op,
                 "name": node.name,
                 "inputs": [str(types[name]) for name in node.inputs],
                 "outputs": [str(types[name]) for name in node.outputs],

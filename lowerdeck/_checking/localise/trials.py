@@ -132,7 +132,7 @@ def trace(cutter: Cutter, bench: Bench) -> tuple[tuple[Step, ...], Values]:
             actual, wanted = seen[spec.name], cutter.values[spec.name]
             step = Step(
                 position,
-                node.op,
+                node.source_op,
                 node.name,
                 spec.name,
                 relative_error(actual, wanted, spec.element),

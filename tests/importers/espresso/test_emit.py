@@ -3,7 +3,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck.importers.espresso.emit import EMITTERS
-from lowerdeck.importers.espresso.rules import CONSTANT_LAYERS, PREPROCESS, RULES
+from lowerdeck.importers.espresso.rules import PREPROCESS, RULES
 from lowerdeck.oracle.espresso import LAYERS
 from support.environment import EXAMPLES, missing
 from support.espresso_cases import FAMILIES, assert_close, build
@@ -17,7 +17,7 @@ PATHS = [
 
 
 def test_rules_oracle_and_emitter_cover_the_same_layers():
-    assert set(EMITTERS) == set(LAYERS) == set(RULES) - set(CONSTANT_LAYERS) | {PREPROCESS}
+    assert set(EMITTERS) == set(LAYERS) == {rule.op for rule in RULES.values()} - {"constant"} | {PREPROCESS}
 
 
 @pytest.mark.parametrize(("target", "kernels"), PATHS)

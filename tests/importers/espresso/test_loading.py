@@ -119,7 +119,7 @@ def test_flexible_and_optional_inputs(tmp_path):
 
 @pytest.mark.parametrize("shape", [(7,), (1, 7), (7, 1, 1, 1, 1)])
 def test_sequence_length_follows_the_array(shape):
-    (spec,) = espresso.load(TAGGER, LoadOptions(shape_hints={"tokens": shape})).signature.inputs
+    (spec,) = espresso.load(TAGGER, LoadOptions(shape_hints={"tokens": shape})).network().signature.inputs
     assert (spec.shape, spec.index_limit) == ((7, 1, 1, 1, 1), 32)
 
 
@@ -159,7 +159,8 @@ def test_random_weights_keep_a_deep_network_in_range(tmp_path):
     assert not np.array_equal(first, other)
     assert 0.3 < first.std((2, 3)).mean() < 3
     assert (
-        "random weights (seed 1)" in espresso.load(tmp_path, LoadOptions(random_weights=1)).signature.notes[0]
+        "random weights (seed 1)"
+        in espresso.load(tmp_path, LoadOptions(random_weights=1)).network().signature.notes[0]
     )
 
 

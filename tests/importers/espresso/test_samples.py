@@ -54,7 +54,7 @@ def test_known_answers(name, target):
 def test_every_shape_is_apples(name):
     path = sample(name)
     recorded = json.loads(path.read_text())["layer_shapes"]
-    types = espresso.load(path.parent, LoadOptions(random_weights=0)).graph.types
+    types = espresso.load(path.parent, LoadOptions(random_weights=0)).network().graph.types
     for blob, sizes in recorded.items():
         dims = tuple(sizes.get(axis, 1) for axis in ("seq", "n", "k", "h", "w"))
         assert types[blob].shape == dims[-sizes.get("_rank", 5) :], blob

@@ -1,0 +1,104 @@
+"""The table of file formats. Each part is imported on first use, since running an artifact needs none."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from .core.graph import Graph, LoadOptions, Network, Node, Survey
+from .oracle.jitter import Effect, Jitter
+
+# It gives an MLIR module, whose type cannot be named without importing the compiler.
+Emitter = Callable[[Network], Any]
+
+
+class Contents(Protocol):
+    """All that was read from a model's files."""
+
+    def network(self, outputs: Sequence[str] = ()) -> Network:
+        """The part that computes `outputs`, or the model's own. It reads no file."""
+
+
+class Importer(Protocol):
+    def recognises(self, path: Path) -> bool: ...
+
+    def load(self, path: Path, options: LoadOptions) -> Contents: ...
+
+    def survey(self, path: Path, options: LoadOptions) -> Survey: ...
+
+
+class Oracle(Protocol):
+    def evaluate(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, np.ndarray],
+        state: dict[str, np.ndarray] | None = None,
+        jitter: Jitter | None = None,
+    ) -> dict[str, np.ndarray]: ...
+
+    def effect(self, node: Node, graph: Graph) -> Effect: ...
+
+
+@dataclass(frozen=True)
+class Format:
+    importer: Callable[[], Importer]
+    emitter: Callable[[], Emitter]
+    oracle: Callable[[], Oracle]
+
+
+def _espresso_importer() -> Importer:
+    from .importers import espresso
+
+    return espresso
+
+
+def _espresso_emitter() -> Emitter:
+    from .importers.espresso.emit import emit
+
+    return emit
+
+
+def _espresso_oracle() -> Oracle:
+    from .oracle import espresso
+
+    return espresso
+
+
+def _tflite_importer() -> Importer:
+    from .importers import tflite
+
+    return tflite
+
+
+def _tosa_importer() -> Importer:
+    from .importers import tosa
+
+    return tosa
+
+
+def _tosa_emitter() -> Emitter:
+    from .importers.tosa.emit import emit
+
+    return emit
+
+
+def _tosa_oracle() -> Oracle:
+    from .oracle import tosa
+
+    return tosa
+
+
+# A network's `dialect` is a key here. Importers are asked in this order: TOSA comes last because it also
+# claims damaged files, to say what is wrong with them.
+FORMATS = {
+    "espresso": Format(_espresso_importer, _espresso_emitter, _espresso_oracle),
+    "tflite": Format(_tflite_importer, _tosa_emitter, _tosa_oracle),
+    "tosa": Format(_tosa_importer, _tosa_emitter, _tosa_oracle),
+}
+
+
+def importer_for(path: Path) -> Importer | None:
+    importers = (entry.importer() for entry in FORMATS.values())
+    return next((importer for importer in importers if importer.recognises(path)), None)
