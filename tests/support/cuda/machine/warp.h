@@ -1,0 +1,91 @@
+// A warp: 32 threads that execute one instruction at a time, as loops over their lanes.
+#pragma once
+
+#include <vector>
+
+#include "machine/global_memory.h"
+#include "machine/shared_memory.h"
+#include "ptx/instruction.h"
+
+struct Kernel;
+
+constexpr u32 LANES = 32;
+using Mask = u32;
+constexpr Mask ALL_LANES = ~0u;
+
+// One register of every lane. Bits above the register's own width are arbitrary: each reader cuts them off.
+struct alignas(64) Values {
+  u64 lane[LANES];
+
+  u64& operator[](u32 index) { return lane[index]; }
+  u64 operator[](u32 index) const { return lane[index]; }
+};
+
+// For `for (u32 lane : Each{mask})`.
+struct Each {
+  Mask rest;
+
+  Each begin() const { return *this; }
+  Mask end() const { return 0; }
+  bool operator!=(Mask last) const { return rest != last; }
+  u32 operator*() const { return __builtin_ctz(rest); }
+  void operator++() { rest &= rest - 1; }
+};
+
+// What the warps of a launch share.
+struct Launch {
+  const Kernel& kernel;
+  int device;
+  u8* parameters;
+  u32 parameter_bytes, local_bytes;
+  SharedMemory shared;
+  // For each instruction, the allocation that it touched last, and will most likely touch again.
+  std::vector<const Allocation*> recent_allocation;
+};
+
+struct AsyncCopy {
+  u32 lane, group, address, size;
+  u8 bytes[16];
+};
+
+class Warp {
+ public:
+  Warp(Launch& launch, Values* registers);
+
+  void start(Mask lanes);
+  // Runs until every lane has exited, or stands at a barrier.
+  void run();
+
+  Values& operator[](Register index) { return registers_[index]; }
+  // Sets the register in the active lanes.
+  void write(Register index, const Values& values);
+  Mask lanes_where(Register predicate);
+
+  // Checks an access of `size` bytes by every active lane, and gives the place of each. The places of the
+  // other lanes are safe to read.
+  void locate(const Instruction& in, Space space, Register base, s64 offset, u32 size, Access access, u8** places);
+  u8* locate_global(u64 address, u32 size);
+
+  Launch& launch;
+  u32 pc = 0;
+  Mask live = 0;    // Have not exited.
+  Mask active = 0;  // Execute the present instruction: they stand at it, and its guard holds.
+  std::vector<AsyncCopy> copies;
+  u32 committed_groups[LANES];
+
+ private:
+  Mask guarded(const Instruction& in);
+  void park(Mask lanes, u32 at);
+  void schedule();
+  bool converge(const Instruction& in);
+  void branch_by_index(const Instruction& in);
+  bool locate_in_recent(Register base, s64 offset, u32 size, u8** places);
+  u8* locate_lane(const Instruction& in, Space space, u64 address, u32 size, Access access, u32 lane);
+
+  Values* registers_;
+  std::vector<u8> local_;
+  Mask running_ = 0;  // Stand at `pc`. The other live lanes are parked.
+  Mask waiting_ = 0;  // Parked at a barrier or collective, until the others come.
+  u32 parked_at_[LANES];
+  u32 next_parked_ = 0;  // The first instruction at which a lane is parked and not waiting.
+};
