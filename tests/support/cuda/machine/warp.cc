@@ -44,34 +44,40 @@ Mask Warp::guarded(const Instruction& in) {
 }
 
 void Warp::park(Mask lanes, u32 at) {
-  for (u32 lane : Each{lanes}) parked_at_[lane] = at;
+  for (u32 lane : Each{lanes}) resume_at_[lane] = at;
   running_ &= ~lanes;
   if (lanes && at < next_parked_) next_parked_ = at;
+}
+
+u32 Warp::earliest(Mask parked) const {
+  u32 first = NOWHERE;
+  for (u32 lane : Each{parked}) first = std::min(first, resume_at_[lane]);
+  return first;
+}
+
+Mask Warp::parked_at(u32 place, Mask parked) const {
+  Mask here = 0;
+  for (u32 lane : Each{parked}) here |= Mask(resume_at_[lane] == place) << lane;
+  return here;
 }
 
 void Warp::schedule() {
   park(running_, pc);
   Mask ready = live & ~waiting_;
   if (!ready) {
-    u32 lane = *Each{waiting_};
-    pc = parked_at_[lane];
-    Mask here = 0;
-    for (u32 other : Each{waiting_}) here |= Mask(parked_at_[other] == pc) << other;
+    pc = earliest(waiting_);
     fail(LAUNCH_FAILED, "divergent %s: lanes %#010x wait here, and the others wait elsewhere or have exited",
-         launch.kernel.code[pc].flow == Flow::barrier ? "barrier" : "warp collective", here);
+         launch.kernel.code[pc].flow == Flow::barrier ? "barrier" : "warp collective", parked_at(pc, waiting_));
   }
-  pc = next_parked_ = NOWHERE;
-  for (u32 lane : Each{ready}) pc = std::min(pc, parked_at_[lane]);
-  for (u32 lane : Each{ready}) {
-    if (parked_at_[lane] == pc) running_ |= 1u << lane;
-    else next_parked_ = std::min(next_parked_, parked_at_[lane]);
-  }
+  pc = earliest(ready);
+  running_ = parked_at(pc, ready);
+  next_parked_ = earliest(ready & ~running_);
 }
 
 // Whether all the lanes that the instruction needs are here. If not, these wait for them.
 bool Warp::converge(const Instruction& in) {
   park(running_ & ~active, pc + 1);
-  for (u32 lane : Each{waiting_}) running_ |= Mask(parked_at_[lane] == pc) << lane;
+  running_ |= parked_at(pc, waiting_);
   waiting_ &= ~running_;
   active = running_;
   Mask needed = in.flow == Flow::barrier ? live : ALL_LANES;

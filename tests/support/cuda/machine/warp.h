@@ -76,6 +76,8 @@ class Warp {
  private:
   Mask guarded(const Instruction& in);
   void park(Mask lanes, u32 at);
+  u32 earliest(Mask parked) const;
+  Mask parked_at(u32 place, Mask parked) const;
   void schedule();
   bool converge(const Instruction& in);
   void branch_by_index(const Instruction& in);
@@ -86,6 +88,6 @@ class Warp {
   std::vector<u8> local_;
   Mask running_ = 0;  // Stand at `pc`. The other live lanes are parked.
   Mask waiting_ = 0;  // Parked at a barrier or collective, until the others come.
-  u32 parked_at_[LANES];
+  u32 resume_at_[LANES];
   u32 next_parked_ = 0;  // The first instruction at which a lane is parked and not waiting.
 };
