@@ -1,4 +1,4 @@
-"""These tests are collected only in a process that is on the emulator. ../test_cuda_emulator.py starts one."""
+"""These tests are collected only in a process on the emulator. ../test_cuda_emulator.py starts one."""
 
 import pytest
 

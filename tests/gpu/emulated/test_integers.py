@@ -84,7 +84,8 @@ def test_shifts_and_comparisons(name):
     a, b, n = numbers(name, 0), numbers(name, 1), int(name[1:])
     check(f"shr.{name}", name, lambda a, count: a >> count, a, counts(80, 2))
     check(f"shl.b{n}", name, lambda a, count: a << count, a, counts(80, 2))
-    for comparison, wanted in dict(eq=a == b, ne=a != b, lt=a < b, le=a <= b, gt=a > b, ge=a >= b).items():
+    comparisons = {"eq": a == b, "ne": a != b, "lt": a < b, "le": a <= b, "gt": a > b, "ge": a >= b}
+    for comparison, wanted in comparisons.items():
         np.testing.assert_array_equal(apply(f"setp.{comparison}.{name}", bool, a, b), wanted)
 
 

@@ -10,7 +10,7 @@ import pytest
 import lowerdeck
 from support import gpu_graphs
 from support.cuda import emulator
-from support.environment import EXAMPLES
+from support.environment import EXAMPLES, sample
 from support.tools import IREE_RUN_MODULE, assert_same, run_with_stock_tool
 from support.tosa_graphs import GraphBuilder
 
@@ -46,12 +46,14 @@ def remove_barriers(path):
     path.write_bytes(data)
 
 
-def test_a_fault_in_a_kernel_reaches_the_caller(tagger, tmp_path):
+def test_a_fault_in_a_kernel_reaches_the_caller(tagger, tmp_path, capfd):
     artifact, inputs, _ = tagger
     artifact.save(path := tmp_path / "racy.vmfb")
     remove_barriers(path)
-    with pytest.raises(lowerdeck.Error, match="shared-memory race"):
+    with pytest.raises(lowerdeck.Error, match="failed"):
         lowerdeck.Session(path).run(inputs)
+    # IREE drops the cause, so it is only in what the emulator prints.
+    assert "shared-memory race" in capfd.readouterr().err
 
 
 def test_irees_own_cuda_graphs(tagger, tmp_path):
@@ -78,3 +80,21 @@ def test_shaders(family):
     assert_same(
         lowerdeck.Session(lowerdeck.compile(model, "cuda")).run(graph.arrays), model.evaluate(graph.arrays)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tosa/conv2d_i16xi8/test.json",
+        "tosa/conv3d_i16xi8/test.json",
+        "tosa/depthwise_conv2d_i8xi4/test.json",
+        "tosa/transpose_conv2d_i8xi4/test.json",
+        "espresso/attention-bilstm/model.mlmodelc",
+    ],
+)
+def test_founding_graphs(name):
+    path = sample(name)
+    inputs, expected = (dict(np.load(path.with_name(file))) for file in ("inputs.npz", "expected.npz"))
+    model = lowerdeck.load(path, {key: array.shape for key, array in inputs.items()})
+    assert_same(lowerdeck.Session(lowerdeck.compile(model, "cuda")).run(inputs), expected)
