@@ -26,7 +26,7 @@ lint: $(VENV)/.dev
 	scripts/lint.sh
 
 benchmark: $(VENV)/.dev
-	$(BIN)/python scripts/benchmark.py
+	$(BIN)/python scripts/bench/benchmark.py
 
 clean:
 	rm -rf $(VENV) build *.egg-info .mypy_cache .pytest_cache .ruff_cache

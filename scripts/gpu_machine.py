@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gpu_workloads import WORKLOADS, write_network
+from gpu.workloads import WORKLOADS, write_network
 
 import lowerdeck
 from lowerdeck._bench.timing import measure
@@ -49,7 +49,7 @@ def _suits_a_bundle(case: Any) -> bool:
 def _cases(
     samples: Path | None, scratch: Path
 ) -> Iterator[tuple[str, lowerdeck.Model, dict[str, np.ndarray]]]:
-    from gpu_samples import conformance, networks
+    from gpu.samples import conformance, networks
 
     for name, workload in WORKLOADS.items():
         model = lowerdeck.load(write_network(workload, scratch / name), {"t0": workload.input_shape})

@@ -13,5 +13,5 @@ mkdir "$tree/lowerdeck"
 ln -s "$root"/lowerdeck/* "$root"/{core,importers,oracle,pipelines,runtime} "$tree/lowerdeck/"
 ln -s "$root/scripts" "$tree/scripts"
 cd "$tree"
-MYPYPATH=scripts mypy --config-file "$root/pyproject.toml" --cache-dir "$root/.mypy_cache" \
+MYPYPATH=scripts/bench:scripts/fuzz:scripts mypy --config-file "$root/pyproject.toml" --cache-dir "$root/.mypy_cache" \
     --explicit-package-bases lowerdeck $(find scripts/ -name '*.py')

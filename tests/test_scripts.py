@@ -9,8 +9,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck.core.graph import DType, TensorSpec, Unsupported
-from support.environment import EXAMPLES
-from support.gpu_graphs import script
+from support.environment import EXAMPLES, script
 
 CONVOLUTION = EXAMPLES / "quantised_conv.json"
 
@@ -21,7 +20,7 @@ def status_of(module, monkeypatch, *arguments):
 
 
 def test_agreement():
-    agreement, wanted = script("agreement"), np.float32([np.inf, np.nan, 1])
+    agreement, wanted = script("scripts/bench/agreement.py"), np.float32([np.inf, np.nan, 1])
     assert agreement.agrees({"y": wanted}, {"y": wanted})
     assert not agreement.agrees({"y": np.float32([np.inf, np.nan, 2])}, {"y": wanted})
     specs, scores = [TensorSpec("y", (1000,), DType.INT8)], np.uint8([200, *[0] * 999])
@@ -31,7 +30,7 @@ def test_agreement():
 
 @pytest.mark.parametrize("error", [0, 1])
 def test_scaling_fails_when_results_differ(monkeypatch, error):
-    scaling = script("scaling")
+    scaling = script("scripts/bench/scaling.py")
 
     class Session:
         def __init__(self, model, threads):
@@ -49,8 +48,8 @@ def test_scaling_fails_when_results_differ(monkeypatch, error):
 
 @pytest.mark.parametrize("wrong", [None, "peer", "stock"])
 def test_the_benchmark_checks_every_contestant(monkeypatch, capsys, wrong):
-    benchmark, model = script("benchmark"), lowerdeck.load(CONVOLUTION)
-    inputs = script("scaling").random_inputs(model.inputs)
+    benchmark, model = script("scripts/bench/benchmark.py"), lowerdeck.load(CONVOLUTION)
+    inputs = script("scripts/bench/scaling.py").random_inputs(model.inputs)
     expected = model.evaluate(inputs)
 
     def results_of(contestant):
@@ -73,9 +72,12 @@ def test_validating_no_shader_is_a_failure(monkeypatch, capsys):
     def refuse(model, target):
         raise Unsupported("planted")
 
-    samples = script("gpu_samples")
+    samples = script("scripts/gpu/samples.py")
     monkeypatch.setattr(samples, "conformance", lambda folder: [])
     monkeypatch.setattr(samples, "networks", lambda folder: [("network", None, {})])
     monkeypatch.setattr(lowerdeck, "compile", refuse)
-    assert status_of(script("validate_shaders"), monkeypatch, EXAMPLES, "--target=cuda:sm_80") == 1
+    assert (
+        status_of(script("scripts/gpu/validate_shaders.py"), monkeypatch, EXAMPLES, "--target=cuda:sm_80")
+        == 1
+    )
     assert "nothing was validated" in capsys.readouterr().out

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from support.environment import EXAMPLES, ROOT, sample
+from support.environment import EXAMPLES, sample, script
 from support.espresso_nets import array_feature, describe, store_preprocessing
 
 PARSERS = ("flatc-json", "flatbuffer", "espresso-net", "espresso-weights", "coremldata", "pbze", "arrays")
@@ -21,11 +21,8 @@ def tagger(tmp_path):
 
 
 @pytest.mark.parametrize("parser", PARSERS)
-def test_changed_files_are_read_or_refused(parser, tagger, monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(ROOT / "scripts/fuzz")
-    from mutation import mutated
-    from parsers import Target
-
+def test_changed_files_are_read_or_refused(parser, tagger, tmp_path):
+    mutated, Target = script("scripts/fuzz/mutation.py").mutated, script("scripts/fuzz/parsers.py").Target
     describe(tagger, {"tokens": array_feature([1], [(1, -1)])}, {"tags": array_feature([4])}, labels="abcd")
     store_preprocessing(tagger, "unused", 1)
     roots = [sample("tosa-legacy")] if parser == "flatbuffer" else [EXAMPLES, tagger]

@@ -12,11 +12,11 @@ from lowerdeck.core.targets.gpus import PTX_VERSIONS, ptx_level
 from support import gpu_graphs
 from support.compiling import content_of
 from support.devices import need_tool
-from support.environment import EXAMPLES
-from support.gpu_graphs import PADDED, product, script, values
+from support.environment import EXAMPLES, script
+from support.gpu_graphs import PADDED, product, values
 from support.tosa_graphs import GraphBuilder
 
-shaders = script("validate_shaders")
+shaders = script("scripts/gpu/validate_shaders.py")
 slow = pytest.mark.slow
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,14 @@ def sample_names(pattern):
     root = _samples_root()
     found = sorted(str(path.relative_to(root)) for path in root.glob(pattern)) if root else []
     return found or [pattern]
+
+
+def script(relative):
+    """A script of the project as a module. It finds its neighbours, as it does when it is run."""
+    path = ROOT / relative
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    return importlib.import_module(path.stem)
 
 
 def optional_module(name):

@@ -1,22 +1,12 @@
 """Graphs that reach each way in which a shader is laid out."""
 
-import importlib
-import sys
-
 import numpy as np
 
-from support.environment import ROOT
 from support.espresso_nets import Net
 from support.tosa_graphs import GraphBuilder
 
 RANDOM = np.random.default_rng(0)
 PADDED = {"pad": [1] * 4, "stride": [1, 1], "dilation": [1, 1]}
-
-
-def script(name):
-    if str(ROOT / "scripts") not in sys.path:
-        sys.path.append(str(ROOT / "scripts"))
-    return importlib.import_module(name)
 
 
 def values(shape, dtype):

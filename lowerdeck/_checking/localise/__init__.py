@@ -11,9 +11,9 @@ from functools import partial
 from ...core.graph import BackendError, Error, Unsupported
 from ...core.system.processes import TimedOut
 from ..compare import distances
+from .bisection import around, narrowest
 from .fault import Fault
 from .parts import Cutter, Part, Values
-from .search import around, narrowest
 from .trials import Bench, Step, Trial, trace
 
 __all__ = ["Bench", "Fault", "Part", "Search", "Step", "Trial", "growth"]

@@ -1,6 +1,5 @@
 """Real models, against answers and shapes that lowerdeck had no part in."""
 
-import importlib.util
 import json
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import lowerdeck
 from lowerdeck.core.graph import LoadOptions
 from lowerdeck.importers import espresso
-from support.environment import EXAMPLES, ROOT, missing, optional_module, sample, sample_names
+from support.environment import EXAMPLES, missing, optional_module, sample, sample_names, script
 from support.tools import assert_near
 
 WITH_ANSWERS = sample_names("espresso/*/expected.npz")
@@ -25,13 +24,6 @@ def _with_answers(name):
         inputs,
         expected,
     )
-
-
-def _script(path):
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 @pytest.mark.parametrize(
@@ -74,12 +66,12 @@ def test_the_onnx_twin_is_an_equal_network(name):
     feeds = {
         s.name: inputs.get(s.name, np.zeros(s.shape)).reshape(s.shape).astype(s.dtype) for s in model.inputs
     }
-    session = runtime.InferenceSession(_script(ROOT / "scripts/onnx_twin.py").twin(model))
+    session = runtime.InferenceSession(script("scripts/bench/onnx_twin.py").twin(model))
     for result, wanted in zip(session.run(list(expected), feeds), expected.values()):
         assert_near(result, wanted)
 
 
 def test_the_example_is_what_its_script_writes(tmp_path):
-    _script(EXAMPLES / "make_tagger.py").write(tmp_path)
+    script("examples/make_tagger.py").write(tmp_path)
     for path in (EXAMPLES / "tagger.mlmodelc").iterdir():
         assert path.read_bytes() == (tmp_path / path.name).read_bytes()

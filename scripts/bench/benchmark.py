@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from agreement import agrees, peer_agrees
-from benchmark_cases import Case, all_cases
-from benchmark_peers import fma_peak, peak_memory, stock_iree
+from cases import Case, all_cases
+from peers import fma_peak, peak_memory, stock_iree
 
 import lowerdeck
 from lowerdeck._bench.timing import measure

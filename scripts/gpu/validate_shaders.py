@@ -64,7 +64,7 @@ def complaints(artifact: lowerdeck.Artifact) -> list[str]:
 
 
 def main() -> int:
-    from gpu_samples import conformance, networks
+    from samples import conformance, networks
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("samples", type=Path, metavar="SAMPLES")

@@ -1,4 +1,4 @@
-"""How cost grows with a TOSA model's ops, and with its weights: python scripts/scaling.py MODEL
+"""How cost grows with a TOSA model's ops, and with its weights: python scripts/bench/scaling.py MODEL
 
 Ten times the ops are ten copies side by side, each with weights of its own. Ten times the weights are one
 more layer that holds the rest. Each is written as MLIR, and measured in a process of its own.

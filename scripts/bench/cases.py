@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from benchmark_peers import litert, onnx_runtime
+from peers import litert, onnx_runtime
 
 import lowerdeck
 
