@@ -3,7 +3,8 @@
 The names below are the public interface. Every subpackage, and every name with an underscore, is internal.
 """
 
-from ._checking.check import Report, check
+from ._checking.check import check
+from ._checking.report import Report
 from ._compile import compile
 from ._model import Model, load
 from .core.graph import Error

@@ -38,6 +38,14 @@ def compile_with(model: Model, targets: Sequence[Target], options: CompileOption
         return Artifact(combine(parts))
 
 
+def multiply_adds_of(model: Model) -> int:
+    """The count that its artifact would hold."""
+    module = model._emit()
+    from .pipelines.analysis.work import module_multiply_adds
+
+    return module_multiply_adds(module)
+
+
 def lowered_text(model: Model, target: Target, options: CompileOptions) -> str:
     """What `iree-compile` is given."""
     module = model._emit()

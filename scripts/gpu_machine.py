@@ -119,7 +119,7 @@ def run(options: argparse.Namespace) -> int:
     print("\nmedian us, with and without transfers")
     for peer in report["pytorch"]:
         ours = [r for r in report["results"] if r["case"] == peer["case"] and r["verdict"] == "pass"]
-        label = f"PyTorch on {peer['device']}" + " (DIFFERENT RESULT)" * (not peer["is_same_work"])
+        label = f"PyTorch on {peer['device']}" + ("" if peer["is_same_work"] else " (DIFFERENT RESULT)")
         for name, row in [*((r["target"], r) for r in ours), (label, peer)]:
             whole, alone = (row[key]["median_us"] for key in ("with_transfers", "without_transfers"))
             print(f"{peer['case']:<20}{whole:>12,.1f}{alone:>12,.1f}  {name}")

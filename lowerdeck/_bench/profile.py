@@ -11,7 +11,7 @@ from .._model import Model
 from ..core.graph import Unsupported
 from ..core.targets import CompileOptions, Target
 from ..runtime.artifact import parts_of
-from ..runtime.session import Session
+from ..runtime.session import Session, call_without_transfers
 
 _FEWEST_RUNS = 5
 _MOST_RUNS = 2000
@@ -50,7 +50,7 @@ def profile_model(
         )
     session = Session(artifact, threads)
     clocks = [spec.name for spec in session.outputs[len(model.outputs) :]]
-    call = session._without_transfers(inputs)
+    call = call_without_transfers(session, inputs)
     starts: list[float] = []
     ticks, first_ticks, totals = [], [], []
     end = time.perf_counter() + seconds

@@ -16,6 +16,9 @@ class Latency:
     best: float
     calls: int
 
+    def as_data(self) -> dict[str, float]:
+        return {"median_us": self.median * 1e6, "best_us": self.best * 1e6, "calls": self.calls}
+
 
 def measure(
     calls: Mapping[str, Callable[[], object]], seconds: float, rounds: int = ROUNDS

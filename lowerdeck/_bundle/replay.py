@@ -65,8 +65,8 @@ def replay(bundle: Bundle, options: argparse.Namespace) -> dict[str, Any]:
             if not options.target or _is_one_of(target, options.target):
                 job = {"folder": str(bundle.folder), "case": number, "target": target}
                 job |= {"device": options.device, "seconds": options.seconds}
-                found = run_case(job, options.timeout + options.seconds)
-                results.append({"case": case.name, "target": target, "notes": case.notes} | found)
+                outcome = run_case(job, options.timeout + options.seconds)
+                results.append({"case": case.name, "target": target, "notes": case.notes} | outcome)
                 print(_line(results[-1]), file=sys.stderr if options.json else sys.stdout, flush=True)
     return {
         "format": REPORT_FORMAT,

@@ -18,7 +18,7 @@ from .._checking.compare import Bound, Comparison, compare
 from ..core.graph import Error, InvalidInput, NoDevice
 from ..runtime.artifact import Artifact, parts_of
 from ..runtime.devices import device_for
-from ..runtime.session import Session
+from ..runtime.session import Session, call_without_transfers
 from .manifest import Bundle, Case, read_bundle
 
 Arrays = Mapping[str, np.ndarray]
@@ -42,12 +42,9 @@ def findings(
         rounds = max(1, min(ROUNDS, int(seconds / 4 / (time.perf_counter() - start))))
         ways = {
             "with_transfers": lambda: session.run(calls[0]),
-            "without_transfers": session._without_transfers(calls[0]),
+            "without_transfers": call_without_transfers(session, calls[0]),
         }
-        yield {
-            name: {"median_us": latency.median * 1e6, "best_us": latency.best * 1e6, "calls": latency.calls}
-            for name, latency in measure(ways, seconds, rounds).items()
-        }
+        yield {name: latency.as_data() for name, latency in measure(ways, seconds, rounds).items()}
         # Fresh memory is often zero, and can hide a race or an element that is never written.
         session.reset()
         comparisons = _compared(session, calls, expected, bounds)

@@ -34,13 +34,14 @@ def _line(x1: float, y1: float, x2: float, y2: float, style: str) -> str:
 
 
 def _dot(x: float, y: float, radius: float, style: str, tip: str = "") -> str:
-    title = f"<title>{escaped(tip)}</title>" * bool(tip)
+    title = f"<title>{escaped(tip)}</title>" if tip else ""
     return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{radius}" class="{style}">{title}</circle>'
 
 
 def _figure(width: int, height: int, shapes: Sequence[str], caption: str) -> str:
+    style = "wide" if width > 640 else ""
     return (
-        f'<figure><div class="scroll"><svg viewBox="0 0 {width} {height}" class="{"wide" * (width > 640)}" '
+        f'<figure><div class="scroll"><svg viewBox="0 0 {width} {height}" class="{style}" '
         f'role="img" aria-label="{escaped(caption)}">{"".join(shapes)}</svg></div>'
         f"<figcaption>{escaped(caption)}</figcaption></figure>"
     )
@@ -114,9 +115,8 @@ def _flattened(sizes: np.ndarray) -> tuple[np.ndarray, str]:
     pairs = zip(long_axes[-2::-1], long_axes[:0:-1])
     rows, columns = min(pairs, key=lambda pair: abs(math.log(sizes.shape[pair[0]] / sizes.shape[pair[1]])))
     grid = sizes.max(axis=tuple(axis for axis in range(sizes.ndim) if axis not in (rows, columns)))
-    return grid, f"axis {rows} down, axis {columns} across" + ", the worst over the rest" * (
-        len(long_axes) > 2
-    )
+    caption = f"axis {rows} down, axis {columns} across"
+    return grid, f"{caption}, the worst over the rest" if len(long_axes) > 2 else caption
 
 
 def heat_map(exhibit: Exhibit) -> str:
@@ -140,7 +140,7 @@ def heat_map(exhibit: Exhibit) -> str:
         _text(left + width, top + height + 15, extent[1] - 1, "end"),
         _image(np.linspace(0, 1, 32)[None], 170, 280, 140, 12),
         _text(164, 290, "gray is right; off by 0", "end"),
-        _text(316, 290, f"{largest:.5g}" + " or not finite" * (not np.isfinite(sizes).all())),
+        _text(316, 290, f"{largest:.5g}" + ("" if np.isfinite(sizes).all() else " or not finite")),
     ]
     return _figure(460, 300, shapes, f"Where it differs, in shape {list(actual.shape)}: {layout}.")
 
@@ -193,4 +193,4 @@ def histogram(exhibit: Exhibit) -> str:
         f"How many elements differ by how much. Red ones are wrong: {comparison.wrong} of {signed.size}."
     )
     others = np.count_nonzero(~finite)
-    return _figure(460, 300, shapes, caption + f" {others} differ by NaN or infinity." * bool(others))
+    return _figure(460, 300, shapes, f"{caption} {others} differ by NaN or infinity." if others else caption)

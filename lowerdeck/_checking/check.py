@@ -1,7 +1,7 @@
 """The cross-check: compiled code against the oracle, and both against known results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from ..core.targets import CompileOptions, Target, parse_targets
 from ..runtime.devices import device_for
 from ..runtime.session import Session
 from .bounds import ANY_RUNTIME, ORACLE, Arrays, Reference, call_count
-from .compare import Bound, Comparison, Exhibit, Tolerance, compare, distances, fits, reinterpret_expected
+from .compare import Bound, Exhibit, Tolerance, compare, distances, fits, reinterpret_expected
 from .inquiry import Inquiry, rounding_note
-from .localise import Bench, Fault, Step
+from .localise import Bench
+from .report import Report
 from .reproducer import reproducing_failures, write_reproducer
 
 EXPECTED = "expected"
@@ -26,62 +27,6 @@ _ONLY_EXPECTED_DIFFERS = (
     "compiled code agrees with the oracle: either the expected results are for other inputs or other "
     "rounding, or lowerdeck misreads the model"
 )
-
-
-@dataclass(frozen=True)
-class Report:
-    """What `check` found. `ok`, `verdict` and `str(report)` are public."""
-
-    model: str
-    target: str
-    comparisons: tuple[Comparison, ...] = ()
-    notes: tuple[str, ...] = ()
-    undefined: str | None = None
-    fault: Fault | None = field(default=None, repr=False)
-    steps: tuple[Step, ...] = field(default=(), repr=False)
-    reproducer: Path | None = None
-    # The tensor to look at.
-    exhibit: Exhibit | None = field(default=None, repr=False, compare=False)
-    calls: int = 1
-
-    @property
-    def verdict(self) -> str:
-        """`pass`, `mismatch`, or `undefined` where the inputs break a requirement of the graph."""
-        if self.undefined:
-            return "undefined"
-        return "pass" if not self.fault and all(c.ok for c in self.comparisons) else "mismatch"
-
-    @property
-    def ok(self) -> bool:
-        return self.verdict == "pass"
-
-    def __str__(self) -> str:
-        details = [self.undefined] if self.undefined else [str(c) for c in self.comparisons if not c.ok]
-        details += self.fault.lines() if self.fault else []
-        details += [f"wrote a reproducer: sh {self.reproducer / 'run.sh'}"] if self.reproducer else []
-        details += [f"note: {line}" for line in self.notes]
-        return "\n  ".join([f"{self.model} on {self.target}: {self.verdict}", *details])
-
-    def _ops_summary(self) -> tuple[str, str]:
-        """How many ops are wrong when each is judged by itself, and the verdict on that."""
-        judged = {step.position for step in self.steps if step.own_error is not None}
-        wrong = {step.position for step in self.steps if step.is_wrong}
-        return f"{len(wrong)} of {len(judged)} wrong by themselves", "mismatch" if wrong else "pass"
-
-    def _as_data(self) -> dict[str, Any]:
-        return {
-            "ok": self.ok,
-            "verdict": self.verdict,
-            "model": self.model,
-            "target": self.target,
-            "calls": self.calls,
-            "comparisons": list(map(asdict, self.comparisons)),
-            "notes": self.notes,
-            "undefined": self.undefined,
-            "fault": self.fault.as_data() if self.fault else None,
-            "steps": list(map(asdict, self.steps)),
-            "reproducer": str(self.reproducer) if self.reproducer else None,
-        }
 
 
 @dataclass(frozen=True)
@@ -245,6 +190,8 @@ def _expected_bound(reference: Reference, spec: TensorSpec, given: np.ndarray) -
 
 
 def _with_exhibits(report: Report, exhibits: Sequence[Exhibit]) -> Report:
-    wrong = (found for found in exhibits if not found.comparison.ok and fits(found.actual, found.wanted))
-    comparisons = (*report.comparisons, *(found.comparison for found in exhibits))
+    wrong = (
+        exhibit for exhibit in exhibits if not exhibit.comparison.ok and fits(exhibit.actual, exhibit.wanted)
+    )
+    comparisons = (*report.comparisons, *(exhibit.comparison for exhibit in exhibits))
     return replace(report, comparisons=comparisons, exhibit=report.exhibit or next(wrong, None))

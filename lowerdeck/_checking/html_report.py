@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from ..core.graph import Error
 from .bounds import ORACLE
 from .charts import error_plot, escaped, heat_map, histogram
-from .check import Report
 from .localise.fault import Fault, attribute_line, signature_line
+from .report import Report, ops_summary
 
 _MOST_OPS_LISTED = 40
 _HEAD = """<!DOCTYPE html>
@@ -77,7 +77,7 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def _section(report: Report) -> str:
     rows = [(c.tensor, c.source, c.reference, c.amount + c.when, c.verdict) for c in report.comparisons]
     if report.steps:
-        rows.append(("(every op)", report.target, ORACLE, *report._ops_summary()))
+        rows.append(("(every op)", report.target, ORACLE, *ops_summary(report)))
     parts = [f"<h2>{escaped(report.model)} on {escaped(report.target)}</h2>"]
     if rows:
         parts.append(_table(("tensor", "result of", "against", "error", "verdict"), rows))

@@ -83,7 +83,7 @@ class Inquiry:
 
     def _run(self, call: int) -> Trial:
         reference = self._reference
-        wrong = next((found for found in self.exhibits[call] if not found.comparison.ok), None)
+        wrong = next((exhibit for exhibit in self.exhibits[call] if not exhibit.comparison.ok), None)
         part = Part(reference.model, reference.calls[call], tuple(reference.calls[:call]))
         return Trial(part, reference.results[call], self._results[call], wrong)
 
@@ -92,7 +92,7 @@ class Inquiry:
         self._tell(f"differs on {self._bench.target}; looking for the op at fault")
         run = trial = self._run(call)
         judged = (self._reference.judge(spec, run.actual[spec.name], "", call) for spec in self._specs)
-        if all(found.comparison.ok for found in judged):
+        if all(exhibit.comparison.ok for exhibit in judged):
             # Only the user's own rule is broken.
             search = Search(single_call(self._reference, call), self._bench)
             self.steps = search.trace_if_possible()
@@ -109,7 +109,7 @@ class Inquiry:
         search = Search(trial.part, self._bench)
         self.steps = search.trace_if_possible()
         fault = search.wrong_op(self.steps, trial)
-        if fault and fault.kind == "rounding" and self._excuse(call):
+        if fault and fault.cause == "rounding" and self._excuse(call):
             return None
         return fault and replace(fault, remarks=(*fault.remarks, *remarks))
 
@@ -125,35 +125,37 @@ class Inquiry:
 
     def _behind_agreement(self, every_op: bool) -> Fault | None:
         last = len(self._results) - 1
-        doubts = {call: notes for call in range(last + 1) if (notes := self._rounding_notes(call))}
+        far_off = {call: notes for call in range(last + 1) if (notes := self._rounding_notes(call))}
         is_hiding = self._is_saturated()
         # Variables often start as zeros, which hide a wrong factor: the last call is the better witness.
-        calls = sorted({*list(doubts)[-1:], *([0, last] if every_op else []), *([last] if is_hiding else [])})
+        calls = sorted(
+            {*list(far_off)[-1:], *([0, last] if every_op else []), *([last] if is_hiding else [])}
+        )
         for call in calls:
             search = Search(single_call(self._reference, call), self._bench)
             inner = search.before_saturation() if is_hiding and call == last else None
             mismatch = inner if inner and inner.wrong else None
-            if mismatch or call in doubts:
+            if mismatch or call in far_off:
                 self._tell(f"differs on {self._bench.target}; judging each op")
-            if every_op or mismatch or call in doubts:
+            if every_op or mismatch or call in far_off:
                 # A check that was asked for must not be dropped.
                 self.steps = search.trace() if every_op else search.trace_if_possible()
             fault = search.wrong_op(self.steps, mismatch)
-            if call in doubts and (not fault or fault.kind == "rounding"):
+            if call in far_off and (not fault or fault.cause == "rounding"):
                 fault = search.hidden_by_fusion(self._run(call))
-            if fault and fault.kind != "rounding":
+            if fault and fault.cause != "rounding":
                 return fault
             if is_hiding and call == last:
                 self.notes.append(_saturation_note(inner))
-        if doubts:
-            self.notes += [*doubts[max(doubts)], self._ops_note()]
+        if far_off:
+            self.notes += [*far_off[max(far_off)], self._ops_note()]
         return None
 
     def _rounding_notes(self, call: int) -> list[str]:
         pairs = zip(self.exhibits[call], self._specs)
         notes = (
-            rounding_note(found, spec, self._reference)
-            for found, spec in pairs
+            rounding_note(exhibit, spec, self._reference)
+            for exhibit, spec in pairs
             if not self._has_own_rule(spec)
         )
         return [note for note in notes if note]
@@ -177,9 +179,9 @@ class Inquiry:
 
 
 def _saturation_note(inner: Trial | None) -> str:
-    doubt = "the outputs are saturated or coarse, and could hide an error"
+    warning = "the outputs are saturated or coarse, and could hide an error"
     if inner is None or not inner.actual:
-        return f"{doubt}; try other inputs, or --every-op"
+        return f"{warning}; try other inputs, or --every-op"
     names = ", ".join(map(repr, list(inner.actual)[-3:]))
-    found = "differs by rounding alone" if inner.wrong else "agrees"
-    return f"{doubt}, so the graph was also checked up to {names}, which {found}"
+    outcome = "differs by rounding alone" if inner.wrong else "agrees"
+    return f"{warning}, so the graph was also checked up to {names}, which {outcome}"

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from .._bench.profile import Profile, profile_model
-from .._bench.timing import Latency, measure
+from .._bench.timing import measure
 from .._checking.bounds import ORACLE
 from .._data.random_inputs import random_inputs
 from .._model import read_model
 from ..core.graph import InvalidInput
 from ..core.targets import parse_targets
-from ..runtime.session import Session
+from ..runtime.session import Session, call_without_transfers, instance_of
 from . import options
 from .inputs import ArrayFiles
 from .output import note, print_json, print_table, say
@@ -58,19 +58,20 @@ def bench(
     arrays = files.arrays(session.inputs) if files else random_inputs(session.inputs, seed)
     calls = {
         "with_transfers": lambda: session.run(arrays),
-        "without_transfers": session._without_transfers(arrays),
+        "without_transfers": call_without_transfers(session, arrays),
     }
     latencies = measure(calls, seconds)
-    facts: dict[str, Any] = {"target": session.target, "device": session.device, "threads": session._threads}
+    instance = instance_of(session)
+    facts: dict[str, Any] = {"target": session.target, "device": session.device, "threads": instance.threads}
     if as_json:
-        timed = {name: _as_data(latency) for name, latency in latencies.items()}
-        print_json(facts | timed | {"notes": session._signature.notes})
+        timed = {name: latency.as_data() for name, latency in latencies.items()}
+        print_json(facts | timed | {"notes": instance.signature.notes})
         return
-    for line in session._signature.notes:
+    for line in instance.signature.notes:
         note(line)
     say(
-        f"{session.target}, threads: {session._threads}"
-        if session._on_host
+        f"{session.target}, threads: {instance.threads}"
+        if instance.on_host
         else f"{session.target} on {session.device}"
     )
     rows = [
@@ -78,10 +79,6 @@ def bench(
         for name, latency in latencies.items()
     ]
     print_table(("", "median µs", "best µs", "calls"), rows)
-
-
-def _as_data(latency: Latency) -> dict[str, float]:
-    return {"median_us": latency.median * 1e6, "best_us": latency.best * 1e6, "calls": latency.calls}
 
 
 def _print_profile(profile: Profile, as_json: bool) -> None:

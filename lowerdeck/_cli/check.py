@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from .._checking.bounds import ORACLE
-from .._checking.check import CheckOptions, Report, check_with
+from .._checking.check import CheckOptions, check_with
 from .._checking.compare import Tolerance
 from .._checking.html_report import html_report
+from .._checking.report import Report, ops_summary, report_data
 from .._model import read_model
 from ..core.graph import Error, UndefinedResult
 from ..core.system.files import write_atomically
@@ -91,7 +92,7 @@ def check(
     status = exit_status([*reports, *failures])
     if as_json:
         errors = [str(error) for error in failures]
-        print_json({"ok": not status, "reports": [r._as_data() for r in reports], "errors": errors})
+        print_json({"ok": not status, "reports": [report_data(r) for r in reports], "errors": errors})
     elif reports:
         _print_reports(reports)
     for failure in failures:
@@ -113,11 +114,12 @@ def _print_reports(reports: list[Report]) -> None:
         for c in report.comparisons:
             rows.append((report.model, c.tensor, c.source, c.reference, c.amount + c.when, c.verdict))
         if report.steps:
-            rows.append((report.model, "(every op)", report.target, ORACLE, *report._ops_summary()))
+            rows.append((report.model, "(every op)", report.target, ORACLE, *ops_summary(report)))
     print_table(("model", "tensor", "result of", "against", "error", "verdict"), rows)
     for report in reports:
         if not report.ok:
             say(f"\n{report}")
     for report in reports:
+        subject = f"{report.model} on {report.target}: " if len(reports) > 1 else ""
         for line in report.notes if report.ok else ():
-            say(f"note: {f'{report.model} on {report.target}: ' * (len(reports) > 1)}{line}")
+            say(f"note: {subject}{line}")

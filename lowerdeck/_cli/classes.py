@@ -53,6 +53,6 @@ def print_classes(rankings: Sequence[Mapping[str, Any]]) -> None:
     is_batch = any(ranking["item"] for ranking in rankings)
     for ranking in rankings:
         if ranking["item"] < _ITEMS_SHOWN:
-            say(f"\ntop classes of {ranking['output']!r}" + f", item {ranking['item']}" * is_batch)
+            say(f"\ntop classes of {ranking['output']!r}" + (f", item {ranking['item']}" if is_batch else ""))
             rows = [(best["index"], best["label"], f"{best['score']:.6g}") for best in ranking["top"]]
             print_table(("class", "label", "score"), rows)

@@ -86,6 +86,6 @@ def _content(path: Path) -> dict[str, np.ndarray] | np.ndarray | Picture:
 def _name_and_path(option: str) -> tuple[str, Path]:
     """Both may hold `=`, so the split that leaves a file wins."""
     splits = [(option[:at], option[at + 1 :]) for at, letter in enumerate(option[:-1]) if letter == "="]
-    found = (split for split in [("", option), *splits] if os.path.exists(split[1]))
-    name, file = next(found, splits[0] if splits else ("", option))
+    existing = (split for split in [("", option), *splits] if os.path.exists(split[1]))
+    name, file = next(existing, splits[0] if splits else ("", option))
     return name, Path(file)

@@ -1,12 +1,14 @@
 """`lowerdeck inspect`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from .._model import survey_model
-from ..core.graph import LoadOptions, Signature, Unsupported
+from .._compile import multiply_adds_of
+from .._model import read_model, survey_model
+from ..core.graph import Error, LoadOptions, Signature, Unsupported
 from ..core.graph.signature import ARTIFACT_FORMAT
 from ..runtime.artifact import is_artifact_file, parts_of, read_artifact
 from . import options
@@ -48,10 +50,18 @@ def _model_facts(path: Path, load: LoadOptions) -> dict[str, Any]:
         **_signature_facts(survey.signature),
         "ops": dict(survey.ops),
         "parameters": survey.parameters,
-        "multiply_adds": survey.multiply_adds,
+        "multiply_adds": _multiply_adds(path, load) if survey.signature and not survey.unsupported else None,
         "unsupported": list(survey.unsupported),
         "notes": list(dict.fromkeys(notes)),
     }
+
+
+def _multiply_adds(path: Path, load: LoadOptions) -> int | None:
+    try:
+        # The count does not depend on the weights' values, so missing ones are made up.
+        return multiply_adds_of(read_model(path, replace(load, random_weights=0)))
+    except Error:
+        return None
 
 
 def _artifact_facts(path: Path) -> dict[str, Any]:

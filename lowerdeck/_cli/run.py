@@ -7,13 +7,13 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from .._checking.check import ORACLE
+from .._checking.bounds import ORACLE
 from .._data.images import encode_png, takes_image
 from .._data.random_inputs import random_inputs
 from .._data.tensor_files import write_arrays
 from ..core.graph import InvalidInput, TensorSpec
 from ..core.system.files import write_atomically
-from ..runtime.session import Session
+from ..runtime.session import Session, instance_of
 from . import options
 from .classes import best_classes, labels_by_output, print_classes
 from .inputs import ArrayFiles
@@ -52,7 +52,9 @@ def run(
         path, load, target, options.compile_options(no_kernels, dump_ir, iree_flags), threads, device
     )
     notes = list(signature_of(runner).notes)
-    if isinstance(runner, Session) and (runner._had_choice or not runner._on_host):
+    if isinstance(runner, Session) and (
+        len(instance_of(runner).build.targets) > 1 or not instance_of(runner).on_host
+    ):
         notes.append(f"running {runner.target} on {runner.device}")
     if runner.inputs and not files:
         notes.append(f"no --inputs were given, so they are random (seed {seed})")
@@ -97,7 +99,8 @@ def _write(destination: Path, specs: Sequence[TensorSpec], results: Mapping[str,
     images = [spec for spec in specs if spec.image] or [spec for spec in specs if takes_image(spec)] or specs
     content, conversion = encode_png(images[0], results[images[0].name])
     write_atomically(destination, content)
-    return [f"wrote {conversion}" + "; --output NAME picks another output" * (len(images) > 1)]
+    hint = "; --output NAME picks another output" if len(images) > 1 else ""
+    return [f"wrote {conversion}{hint}"]
 
 
 def _plain(array: np.ndarray) -> np.ndarray:

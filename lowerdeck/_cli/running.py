@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from .._checking.check import ORACLE
+from .._checking.bounds import ORACLE
 from .._compile import compile_with
 from .._model import Model, read_model
 from ..core.graph import InvalidInput, LoadOptions, Signature
 from ..core.targets import CompileOptions, parse_targets
 from ..runtime.artifact import is_artifact_file, parts_of, read_artifact
 from ..runtime.devices import device_for
-from ..runtime.session import Session
+from ..runtime.session import Session, instance_of
 from .options import chosen_targets
 
 
@@ -48,4 +48,4 @@ def open_runner(
 
 
 def signature_of(runner: Session | Model) -> Signature:
-    return runner._signature if isinstance(runner, Session) else runner._network.signature
+    return instance_of(runner).signature if isinstance(runner, Session) else runner._network.signature

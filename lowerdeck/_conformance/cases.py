@@ -75,10 +75,10 @@ class Case:
         return _short_names(self.section("test_requirements").get("extensions_required"))
 
     def section(self, *keys: str) -> dict[str, Any]:
-        found: Any = self.description
+        section: Any = self.description
         for key in keys:
-            found = found.get(key) if isinstance(found.get(key), dict) else {}
-        return dict(found)
+            section = section.get(key) if isinstance(section.get(key), dict) else {}
+        return dict(section)
 
     def file(self, name: str) -> Path:
         """Descriptions say `.npy` even where the folder holds JSON."""
@@ -167,7 +167,7 @@ class Selection:
         # By name, so that a test's luck does not depend on which others are there.
         draw = hashlib.sha256(f"{self.seed}/{case.folder.name}".encode(errors="replace")).digest()
         return (
-            all(not wanted or set(wanted) & set(found) for wanted, found in criteria)
+            all(not wanted or set(wanted) & set(own) for wanted, own in criteria)
             and (not self.patterns or any(fnmatch.fnmatchcase(case.name, f"*{p}*") for p in self.patterns))
             and self.negative in (None, case.is_negative)
             and int.from_bytes(draw[:6]) < self.fraction * 2**48

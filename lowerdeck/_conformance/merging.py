@@ -42,7 +42,7 @@ def merge(networks: Sequence[Network]) -> Network:
         tuple(node for graph in graphs for node in graph.nodes),
         tuple(name for graph in graphs for name in graph.inputs),
         tuple(name for graph in graphs for name in graph.outputs),
-        {name: found for graph in graphs for name, found in graph.types.items()},
+        {name: type_ for graph in graphs for name, type_ in graph.types.items()},
         {name: value for graph in graphs for name, value in graph.constants.items()},
         {name: variable for graph in graphs for name, variable in graph.variables.items()},
     )
@@ -73,7 +73,7 @@ def _renamed(graph: Graph, index: int) -> Graph:
         tuple(nodes),
         names(graph.inputs),
         names(graph.outputs),
-        {merged_name(index, name): found for name, found in graph.types.items()},
+        {merged_name(index, name): type_ for name, type_ in graph.types.items()},
         {merged_name(index, name): value for name, value in graph.constants.items()},
         {merged_name(index, name): variable for name, variable in graph.variables.items()},
     )

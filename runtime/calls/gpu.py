@@ -1,6 +1,6 @@
 """A call on a GPU, from numpy to numpy.
 
-Memory that a GPU can copy from is slow to allocate, so each input and result has a standing piece of it.
+Memory that a GPU can copy from is slow to allocate, so each input and result has a piece of it for good.
 """
 
 from collections.abc import Mapping

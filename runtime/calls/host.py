@@ -15,7 +15,7 @@ from .transfers import argument_list, bytes_of, element_type
 
 # IREE's CPU code assumes this of every buffer, and crashes on one that is imported without it.
 _ALIGNMENT = 64
-# Below this, a copy into a standing buffer is quicker than wrapping the caller's array.
+# Below this, a copy into a preallocated buffer is quicker than wrapping the caller's array.
 _ZERO_COPY_BYTES = 256 << 10
 _HOST_MEMORY = iree.MemoryType.DEVICE_LOCAL | iree.MemoryType.HOST_VISIBLE
 _ARRAY, _VIEW = np.ndarray, iree.HalBufferView
@@ -29,14 +29,15 @@ def _aligned_array(spec: TensorSpec) -> np.ndarray:
 
 
 class HostCall:
-    """Each input has a standing buffer that every call overwrites, so one call runs at a time."""
+    """Each input has a preallocated buffer that every call overwrites, so one call runs at a time."""
 
     def __init__(
-        self, device: iree.HalDevice, signature: Signature, standing_entry: iree.VmFunction | None = None
+        self, device: iree.HalDevice, signature: Signature, destination_entry: iree.VmFunction | None = None
     ) -> None:
-        """`standing_entry` is `main` with a further argument for each result, the buffer to write it to."""
-        self._allocator, self._specs, self._entry = device.allocator, signature.inputs, standing_entry
-        arrays = [_aligned_array(spec) for spec in self._specs]
+        """`destination_entry` is `main` with one more argument for each result: its buffer."""
+        self._allocator, self._specs, self._entry = device.allocator, signature.inputs, destination_entry
+        self._buffers = arrays = [_aligned_array(spec) for spec in self._specs]
+        # Plain tuples, since unpacking one is quicker than reading attributes.
         self._inputs = [
             (spec.name, spec.shape, spec.dtype, array, spec if has_narrower_range(spec) else None)
             for spec, array in zip(self._specs, arrays)
@@ -44,7 +45,7 @@ class HostCall:
         self._views = [self._wrap(spec, array) for spec, array in zip(self._specs, arrays)]
         self._large = any(array.nbytes >= _ZERO_COPY_BYTES for array in arrays)
         self._outputs = [(at, spec.name, spec.shape, spec.dtype) for at, spec in enumerate(signature.outputs)]
-        self._written = [(spec.name, _aligned_array(spec)) for spec in signature.outputs if standing_entry]
+        self._written = [(spec.name, _aligned_array(spec)) for spec in signature.outputs if destination_entry]
         self._views += [self._import(array) for _, array in self._written]
         self._arguments = argument_list(self._views)
         self._results = iree.VmVariantList(len(self._outputs))
@@ -62,7 +63,7 @@ class HostCall:
             inputs = fit_inputs(self._specs, inputs)
             arguments = self._arguments_for(inputs)
         else:
-            for name, shape, dtype, standing, restricted in self._inputs:
+            for name, shape, dtype, buffer, restricted in self._inputs:
                 array = inputs.get(name)
                 if type(array) is not _ARRAY or array.dtype is not dtype or array.shape != shape:
                     inputs = fit_inputs(self._specs, inputs)
@@ -70,7 +71,7 @@ class HostCall:
                     break
                 if restricted:
                     check_values(restricted, array)
-                standing[...] = array
+                buffer[...] = array
         outputs = {}
         if self._entry is not None:
             context.invoke(self._entry, arguments, results)
@@ -92,7 +93,7 @@ class HostCall:
             ):
                 views[at] = self._wrap(self._specs[at], array)
             else:
-                self._inputs[at][3][...] = array
+                self._buffers[at][...] = array
         return argument_list(views)
 
     def _import(self, array: np.ndarray) -> iree.HalBuffer:

@@ -77,9 +77,9 @@ class _Twin:
         )
         return self.initializers[-1].name
 
-    def op(self, kind: str, *inputs: str, results: int = 1, **attributes: Any) -> Any:
+    def op(self, op_type: str, *inputs: str, results: int = 1, **attributes: Any) -> Any:
         names = [f"t,{len(self.nodes)},{index}" for index in range(results)]
-        self.nodes.append(helper.make_node(kind, inputs, names, **attributes))
+        self.nodes.append(helper.make_node(op_type, inputs, names, **attributes))
         return names[0] if results == 1 else names
 
     def reshape(self, tensor: str, shape: Sequence[int]) -> str:
@@ -141,13 +141,13 @@ def _activation(t: _Twin, node: Any, function: str, alpha: float, beta: float) -
 def _elementwise(
     t: _Twin, node: Any, function: str, operands: Shape, eps: float, activation: str | None
 ) -> Results:
-    kinds = {"multiply": "Mul", "subtract": "Sub", "divide": "Div", "maximum": "Max", "power": "Pow"}
+    op_types = {"multiply": "Mul", "subtract": "Sub", "divide": "Div", "maximum": "Max", "power": "Pow"}
     inputs, dropped = t.usual(node.inputs)
     inputs[0] = t.activated(inputs[0], "linear", 1, eps)
     if function == "rsqrt":
         y = t.op("Reciprocal", t.op("Sqrt", *inputs))
     else:
-        y = t.op(kinds.get(function, function.capitalize()), *inputs, *map(t.constant, operands))
+        y = t.op(op_types.get(function, function.capitalize()), *inputs, *map(t.constant, operands))
     return _result(t, node, t.activated(y, activation), dropped)
 
 
@@ -236,10 +236,10 @@ def _lstm(t: _Twin, node: Any, gates: Sequence[str], all_steps: bool, **given: A
     return [(y, (steps, *state)) if all_steps else (h, state), (h, state), (c, state)]
 
 
-def _along(kind: str) -> Callable[..., Results]:
+def _along(op_type: str) -> Callable[..., Results]:
     def layer(t: _Twin, node: Any, axis: int) -> Results:
         inputs, dropped = t.usual(node.inputs, [axis])
-        return _result(t, node, t.op(kind, *inputs, axis=axis - dropped), dropped)
+        return _result(t, node, t.op(op_type, *inputs, axis=axis - dropped), dropped)
 
     return layer
 

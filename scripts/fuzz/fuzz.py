@@ -81,8 +81,8 @@ def _fuzz(arguments: argparse.Namespace, findings: Any) -> None:
             if not arguments.keep_going:
                 raise
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            if (kind := (type(error), frame.filename, frame.lineno)) not in seen:
-                seen.add(kind)
+            if (origin := (type(error), frame.filename, frame.lineno)) not in seen:
+                seen.add(origin)
                 findings.value += 1
                 (work / f"finding-{len(seen)}").write_bytes(data)
                 print(f"finding-{len(seen)}", *traceback.format_exception(error, limit=-3), file=sys.stderr)

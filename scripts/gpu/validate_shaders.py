@@ -47,7 +47,7 @@ def complaints(artifact: lowerdeck.Artifact) -> list[str]:
     (target,) = parts_of(artifact).build.targets
     backend, chip = target.backend, target.chip
     programs = programs_of(artifact)
-    found = (
+    faults = (
         ["the artifact has dispatches, but no code"]
         if parts_of(artifact).build.dispatches and not programs
         else []
@@ -59,8 +59,8 @@ def complaints(artifact: lowerdeck.Artifact) -> list[str]:
             Path(folder, "code").write_bytes(program)
             judged = subprocess.run(ptxas if backend == "cuda" else spirv_val, capture_output=True, text=True)
             if judged.returncode:
-                found.append((judged.stderr + judged.stdout)[:400])
-    return found
+                faults.append((judged.stderr + judged.stdout)[:400])
+    return faults
 
 
 def main() -> int:
@@ -75,17 +75,17 @@ def main() -> int:
         for target in validated:
             try:
                 artifact = lowerdeck.compile(model, target)
-                found, verdict = (
+                faults, verdict = (
                     complaints(artifact),
                     f"valid, {parts_of(artifact).build.dispatches} dispatches",
                 )
                 validated[target] += len(programs_of(artifact))
             except Unsupported as error:
-                found, verdict = [], f"refused: {error}"
+                faults, verdict = [], f"refused: {error}"
             except lowerdeck.Error as error:
-                found = [str(error)]
-            failures += bool(found)
-            print(f"{name} on {target}: {f'FAILED: {found[0]}' if found else verdict}", flush=True)
+                faults = [str(error)]
+            failures += bool(faults)
+            print(f"{name} on {target}: {f'FAILED: {faults[0]}' if faults else verdict}", flush=True)
     for target, count in validated.items():
         failures += not count
         print(f"{target}: {f'{count} programs judged' if count else 'FAILED: nothing was validated'}")

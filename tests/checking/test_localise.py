@@ -10,6 +10,7 @@ from lowerdeck._checking.check import CheckOptions, check_with
 from lowerdeck._checking.localise import Fault, Part, Trial
 from lowerdeck._checking.localise.parts import Cutter
 from lowerdeck._checking.localise.search import around, narrowest
+from lowerdeck._checking.report import report_data
 from lowerdeck._checking.reproducer import write_reproducer
 from lowerdeck.core.targets import CompileOptions
 from lowerdeck.pipelines.arithmetic.pointwise import RULES
@@ -67,7 +68,7 @@ def test_the_first_wrong_op_is_named_and_not_those_that_inherit(faults, tmp_path
     ]
     for line in ("SUB 'second' is wrong by itself", "(i32[4,6], i32[1,1]) -> i32[4,6]", "[2, 3]: 31, not 15"):
         assert line in str(report)
-    data = json.loads(json.dumps(report._as_data()))["fault"]
+    data = json.loads(json.dumps(report_data(report)))["fault"]
     assert (data["kind"], data["path"], data["compiles"]) == ("op", "tuned", 3)
     assert "tosa.add" not in (tmp_path / "bug/source.mlir").read_text()
     stock = run_reproducer(tmp_path / "bug")
@@ -118,7 +119,7 @@ def test_a_fault_that_needs_fusion_is_found_by_cutting(faults, tmp_path):
     g.output(g.op("ABS", g.op("ADD", x, np.float32([[[3]]]), name="scaled")))
     report = checked(g, reproducer=tmp_path / "bug")
     assert not any(step.differs for step in report.steps)
-    assert (report.fault.kind, report.fault.path) == ("together", "tuned")
+    assert (report.fault.cause, report.fault.path) == ("together", "tuned")
     assert [node.name for node in report.fault.nodes] == ["product", "scaled"]
     assert run_reproducer(tmp_path / "bug").returncode == 1
     # The script's tolerance must let a right result pass.
@@ -138,7 +139,7 @@ def test_rounding_that_grows_is_blamed_on_no_op(faults):
     for words in ("Rounding alone can do that", "2 ops were judged one by one", "that of SUB 'cancelling'"):
         assert words in str(report)
     strict = lowerdeck.check(g.model(), inputs=g.arrays, rtol=1e-5)
-    assert (strict.verdict, strict.fault.kind) == ("mismatch", "rounding")
+    assert (strict.verdict, strict.fault.cause) == ("mismatch", "rounding")
     assert "ADD 'nudged' adds the largest error" in str(strict)
 
 

@@ -53,7 +53,7 @@ def test_check_names_the_op_and_the_reproducer_fails(faults, tmp_path, folder, n
     report = check_with(model, "cpu", inputs, None, options)
     print(report, f"\n  {report.fault and report.fault.compiles} more compiles")
     assert report.verdict == "mismatch"
-    assert report.fault.kind == ("together" if is_fused else "op")
+    assert report.fault.cause == ("together" if is_fused else "op")
     assert report.fault.nodes[-1].name == name
     stock = run_reproducer(tmp_path / "bug")
     assert stock.returncode == 1

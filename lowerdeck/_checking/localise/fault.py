@@ -8,7 +8,7 @@ import numpy as np
 from ...core.graph import Graph, Node
 from .trials import Trial
 
-Kind = Literal["op", "together", "calls", "rounding", "failure", "unknown"]
+Cause = Literal["op", "together", "calls", "rounding", "failure", "unknown"]
 
 _MOST_OPS_SHOWN = 12
 _MOST_VALUES_SHOWN = 8
@@ -21,7 +21,7 @@ _PATHS = {
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Kind
+    cause: Cause
     # The smallest part that was seen to fail.
     trial: Trial
     # The ops to blame, in running order.
@@ -34,16 +34,16 @@ class Fault:
     @property
     def headline(self) -> str:
         count = len(self.nodes)
-        if self.kind == "op":
+        if self.cause == "op":
             return f"{self.nodes[0]} is wrong by itself"
-        if self.kind == "together" and self.trial.wrong:
+        if self.cause == "together" and self.trial.wrong:
             last = next(node for node in self.nodes if self.trial.wrong.tensor in node.outputs)
             return f"{last} is wrong only when these {count} ops are compiled together"
-        if self.kind == "calls":
+        if self.cause == "calls":
             return f"call {len(self.trial.part.earlier) + 1} is wrong only after the calls before it"
-        if self.kind == "failure":
+        if self.cause == "failure":
             return f"{self.nodes[0] if count == 1 else f'a part of {count} ops'} fails to compile or run"
-        if self.kind == "rounding":
+        if self.cause == "rounding":
             return "no op is wrong by itself: rounding alone breaks the tolerance"
         return "no op could be blamed: no smaller part of the graph fails"
 
@@ -61,13 +61,13 @@ class Fault:
         ]
 
     def findings(self) -> list[str]:
-        found = [_PATHS[self.path]] if self.path else []
+        lines = [_PATHS[self.path]] if self.path else []
         if wrong := self.trial.wrong:
-            found.insert(
+            lines.insert(
                 0,
                 f"{wrong.tensor!r}{wrong.when} differs in {wrong.wrong} of {wrong.elements}, {wrong.detail}",
             )
-        return [*found, *self.remarks]
+        return [*lines, *self.remarks]
 
     def lines(self) -> list[str]:
         lines = [self.headline]
@@ -80,7 +80,7 @@ class Fault:
 
     def as_data(self) -> dict[str, Any]:
         return {
-            "kind": self.kind,
+            "kind": self.cause,
             "summary": self.headline,
             "ops": self.ops(),
             "path": self.path,
@@ -105,6 +105,9 @@ def _brief(value: Any) -> str:
         is_small = value.size <= _MOST_VALUES_SHOWN
         return str(value.tolist()) if is_small else f"<{value.dtype}{list(value.shape)}>"
     if isinstance(value, list | tuple):
-        shown = [*map(_brief, value[:_MOST_VALUES_SHOWN]), *["..."] * (len(value) > _MOST_VALUES_SHOWN)]
+        shown = [
+            *map(_brief, value[:_MOST_VALUES_SHOWN]),
+            *(["..."] if len(value) > _MOST_VALUES_SHOWN else []),
+        ]
         return f"[{', '.join(shown)}]"
     return repr(value) if isinstance(value, str) and not value.isidentifier() else str(value)

@@ -92,7 +92,9 @@ class Bench:
             reference.judge(s, actual[s.name], self.target.name, len(part.earlier))
             for s in part.model.outputs
         )
-        return Trial(part, wanted, actual, next((found for found in judged if not found.comparison.ok), None))
+        return Trial(
+            part, wanted, actual, next((exhibit for exhibit in judged if not exhibit.comparison.ok), None)
+        )
 
     def reference(self, part: Part) -> Reference | None:
         try:

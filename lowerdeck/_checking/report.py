@@ -1,0 +1,66 @@
+"""The result of a check, in words and as data."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .compare import Comparison, Exhibit
+from .localise import Fault, Step
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `check` found. `ok`, `verdict` and `str(report)` are public."""
+
+    model: str
+    target: str
+    comparisons: tuple[Comparison, ...] = ()
+    notes: tuple[str, ...] = ()
+    undefined: str | None = None
+    fault: Fault | None = field(default=None, repr=False)
+    steps: tuple[Step, ...] = field(default=(), repr=False)
+    reproducer: Path | None = None
+    # The tensor to look at.
+    exhibit: Exhibit | None = field(default=None, repr=False, compare=False)
+    calls: int = 1
+
+    @property
+    def verdict(self) -> str:
+        """`pass`, `mismatch`, or `undefined` where the inputs break a requirement of the graph."""
+        if self.undefined:
+            return "undefined"
+        return "pass" if not self.fault and all(c.ok for c in self.comparisons) else "mismatch"
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "pass"
+
+    def __str__(self) -> str:
+        details = [self.undefined] if self.undefined else [str(c) for c in self.comparisons if not c.ok]
+        details += self.fault.lines() if self.fault else []
+        details += [f"wrote a reproducer: sh {self.reproducer / 'run.sh'}"] if self.reproducer else []
+        details += [f"note: {line}" for line in self.notes]
+        return "\n  ".join([f"{self.model} on {self.target}: {self.verdict}", *details])
+
+
+def ops_summary(report: Report) -> tuple[str, str]:
+    """How many ops are wrong when each is judged by itself, and the verdict on that."""
+    judged = {step.position for step in report.steps if step.own_error is not None}
+    wrong = {step.position for step in report.steps if step.is_wrong}
+    return f"{len(wrong)} of {len(judged)} wrong by themselves", "mismatch" if wrong else "pass"
+
+
+def report_data(report: Report) -> dict[str, Any]:
+    return {
+        "ok": report.ok,
+        "verdict": report.verdict,
+        "model": report.model,
+        "target": report.target,
+        "calls": report.calls,
+        "comparisons": list(map(asdict, report.comparisons)),
+        "notes": report.notes,
+        "undefined": report.undefined,
+        "fault": report.fault.as_data() if report.fault else None,
+        "steps": list(map(asdict, report.steps)),
+        "reproducer": str(report.reproducer) if report.reproducer else None,
+    }
