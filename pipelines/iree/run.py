@@ -13,6 +13,7 @@ from ...core.system.processes import ToolSandbox, tool_sandbox
 from ...core.system.text import printable
 from .flags import COMMON_FLAGS
 from .patching import counting_flags, patch_vmfb, read_count
+from .resources import constants_to_resources
 
 
 class IreeJob:
@@ -20,6 +21,7 @@ class IreeJob:
 
     def __init__(self, sandbox: ToolSandbox, module: ir.Module) -> None:
         self._sandbox, self._source = sandbox, sandbox.folder / "module.mlirbc"
+        constants_to_resources(module)
         with self._source.open("wb") as file:
             module.operation.write_bytecode(file)
         # IREE counts the dispatches of every entry point, and each is a copy of the graph.

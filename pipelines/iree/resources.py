@@ -1,0 +1,46 @@
+"""Handing large constants to IREE as resources, which it treats as opaque bytes.
+
+IREE's analysis of integer ranges visits every element of an ordinary constant, which for a large matrix is
+nine tenths of its time. The artifact is the same either way.
+"""
+
+import ctypes
+
+import numpy as np
+from iree.compiler import ir
+
+from ..ir.ops import operations
+
+# Far above the 256 bytes that IREE inlines into a dispatch, for which it needs the values.
+_LEAST_BYTES = 4096
+_ELEMENTS = ("i8", "i16", "i32", "i64", "f16", "f32")
+
+
+def constants_to_resources(module: ir.Module) -> None:
+    """Only those that generated kernels alone read, since IREE can fold nothing into those."""
+    resources: dict[ir.Attribute, ir.Attribute] = {}
+    for op in operations(module.operation):
+        if op.name != "arith.constant" or not _is_large(value := op.attributes["value"]):
+            continue
+        if all(use.owner.operation.name == "flow.dispatch" for use in op.result.uses):
+            if value not in resources:
+                resources[value] = _as_resource(value, f"weights{len(resources)}")
+            op.attributes["value"] = resources[value]
+
+
+def _is_large(value: ir.Attribute) -> bool:
+    return (
+        isinstance(value, ir.DenseElementsAttr)
+        and not value.is_splat
+        and str(value.type.element_type) in _ELEMENTS
+        and memoryview(value).nbytes >= _LEAST_BYTES
+    )
+
+
+def _as_resource(value: ir.DenseElementsAttr, name: str) -> ir.Attribute:
+    # The context owns this memory, and the resource. Holding `value` itself would keep the context for ever.
+    array = np.asarray(memoryview(value))
+    memory = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+    return ir.DenseResourceElementsAttr.get_from_buffer(
+        memory, name, value.type, alignment=array.itemsize, context=value.context
+    )
