@@ -1,8 +1,11 @@
-"""Which folder may import which."""
+"""Which folder may import which, and that no imports run in a circle."""
 
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
 
 import pytest
 
@@ -15,10 +18,30 @@ MAY_IMPORT = {
     "pipelines": {"core", "iree.compiler"},
     "runtime": {"core", "iree.runtime"},
 }
+# Within what MAY_IMPORT allows. A folder's rule does not keep it from itself.
+MAY_NOT_IMPORT = {
+    "core.graph": ["core.composites", "core.system", "core.targets"],
+    "oracle": ["core.composites"],
+    "oracle.espresso": ["oracle.tosa"],
+    "oracle.tosa": ["oracle.espresso"],
+    "importers.writer": ["importers"],
+    "importers.coreml": ["importers.espresso"],
+    "pipelines.ir": ["pipelines"],
+    "pipelines.analysis": ["pipelines.cpu", "pipelines.gpu"],
+    "pipelines.arithmetic": ["pipelines.cpu", "pipelines.gpu"],
+    "pipelines.passes": ["pipelines.cpu", "pipelines.gpu"],
+    "pipelines.cpu": ["pipelines.gpu"],
+    "pipelines.gpu": ["pipelines.cpu"],
+    "runtime.devices": ["runtime"],
+}
 
 
-def imported_modules(path):
-    package = ["lowerdeck", *path.relative_to(ROOT).parent.parts]
+def within(module, folder):
+    return f"{module}.".startswith(f"{folder}.")
+
+
+def imported_names(path, package):
+    """Imports inside functions, and those only for type checkers, count too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -27,16 +50,68 @@ def imported_modules(path):
             yield from (".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names)
 
 
+@cache
+def imports():
+    """Pairs of importer and imported. Ours are named as in `core.graph.nodes` or `core.graph.__init__`."""
+    paths = {}
+    for folder in [*MAY_IMPORT, "lowerdeck"]:
+        for path in (ROOT / folder).rglob("*.py"):
+            paths[".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("lowerdeck.")] = path
+    pairs = set()
+    for module, path in paths.items():
+        for name in imported_names(path, ["lowerdeck", *module.split(".")[:-1]]):
+            top, *parts = name.split(".")
+            if top == "iree":
+                pairs.add((module, f"iree.{parts[0]}"))
+            elif top == "lowerdeck":
+                candidates = ([*parts, "__init__"], parts, [*parts[:-1], "__init__"], parts[:-1])
+                pairs.add((module, next(found for found in map(".".join, candidates) if found in paths)))
+    return sorted(pairs)
+
+
+def imports_out_of(folder):
+    assert any(within(module, folder) for module, _ in imports()), f"{folder} is gone"
+    return [
+        (module, other) for module, other in imports() if within(module, folder) and not within(other, folder)
+    ]
+
+
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_a_folder_imports_only_what_it_may(folder):
-    reached = {}
-    for path in (ROOT / folder).rglob("*.py"):
-        for module in imported_modules(path):
-            top, *rest = module.split(".")
-            if top in ("lowerdeck", "iree"):
-                reached[rest[0] if top == "lowerdeck" else f"iree.{rest[0]}"] = path
-    assert reached
-    assert {name: path for name, path in reached.items() if name not in {folder, *MAY_IMPORT[folder]}} == {}
+    allowed = MAY_IMPORT[folder]
+    assert [pair for pair in imports_out_of(folder) if not any(within(pair[1], f) for f in allowed)] == []
+
+
+@pytest.mark.parametrize("folder", MAY_NOT_IMPORT)
+def test_a_folder_keeps_away_from_its_neighbours(folder):
+    barred = MAY_NOT_IMPORT[folder]
+    assert [pair for pair in imports_out_of(folder) if any(within(pair[1], f) for f in barred)] == []
+
+
+def circle_in(pairs):
+    graph = defaultdict(set)
+    for importer, imported in pairs:
+        graph[importer].add(imported)
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return " imports ".join(reversed(error.args[1]))
+    return None
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert circle_in(imports()) is None
+
+
+def test_no_folders_import_each_other_in_a_circle():
+    """Among the files and folders of one folder, with each folder taken as a whole."""
+
+    def siblings(importer, imported):
+        first, second = importer.split("."), imported.split(".")
+        depth = next(at for at, (a, b) in enumerate(zip(first, second), 1) if a != b)
+        return ".".join(first[:depth]), ".".join(second[:depth])
+
+    assert circle_in(siblings(*pair) for pair in imports()) is None
 
 
 def test_importing_the_package_loads_neither_the_compiler_nor_the_command_line(tmp_path):

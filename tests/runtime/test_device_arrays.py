@@ -22,7 +22,7 @@ def test_results_feed_the_next_call_without_visiting_the_host(session, monkeypat
     inputs, results = session.upload({"x": START, "step": STEP}), []
     with monkeypatch.context() as patch:
         for transfer in ("upload", "download"):
-            patch.setattr(f"lowerdeck.runtime.calls.device_arrays.{transfer}", None)
+            patch.setattr(f"lowerdeck.runtime.device_arrays.{transfer}", None)
         for _ in range(3):
             results.append(session.run_on_device(inputs)["y"])
             inputs = inputs | {"x": results[-1]}
