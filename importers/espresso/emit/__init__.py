@@ -13,13 +13,14 @@ from iree.compiler.dialects import func
 
 from ....core.graph import Graph, Network, Node
 from ....core.graph.cutting import cut
+from ...writer import windows
+from ...writer.lstm import lstm
 from ...writer.module import located, main_function, new_module
 from ...writer.ops import Ops
 from ...writer.views import View
 from ..folding import fold
 from ..rules import PREPROCESS
-from . import dense, movement, pointwise, windows
-from .lstm import lstm
+from . import dense, movement, pointwise
 
 EMITTERS: dict[str, Callable[..., Any]] = {
     PREPROCESS: pointwise.preprocess,

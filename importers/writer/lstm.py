@@ -6,13 +6,13 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, scf, tensor
 
-from ....core.composites import NAME_ATTRIBUTE, Algebra
-from ....core.composites.lstm import GATES, cell_step, gate
-from ....core.graph import Shape, TensorType
-from ...writer.module import tensor_type
-from ...writer.ops import F32, Operand, Ops, real, shape_of
-from ...writer.views import View
-from ..read.axes import K
+from ...core.composites import NAME_ATTRIBUTE, Algebra
+from ...core.composites.lstm import GATES, cell_step, gate
+from ...core.graph import Shape, TensorType
+from ..espresso.read.axes import K
+from .module import tensor_type
+from .ops import F32, Operand, Ops, real, shape_of
+from .views import View
 
 
 def lstm(

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from iree.compiler import ir
 
-from ....core.graph import Shape
-from ...writer.ops import Operand, Ops, integers, replaced, shape_of
-from ...writer.views import View
-from ..read.axes import H, W
-from . import pointwise
+from ...core.graph import Shape
+from ..espresso.emit import pointwise
+from ..espresso.read.axes import H, W
+from .ops import Operand, Ops, integers, replaced, shape_of
+from .views import View
 
 Padding = Sequence[tuple[int, int]]
 # Beyond this, one f32 sum over a whole image loses too many digits.
