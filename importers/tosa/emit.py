@@ -1,13 +1,13 @@
 """A TOSA Graph to the MLIR `tosa` dialect, one op for one. It works around nothing: that is for passes."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
 from ...core.graph import BackendError, DType, Graph, Network, Node, TensorType, Variable
+from ..writer.attributes import ATTRIBUTES
 from ..writer.module import (
     constant,
     dense_attribute,
@@ -20,6 +20,7 @@ from ..writer.module import (
 from .rules.operators import SUBGRAPH_KEYS
 
 _FLAG = TensorType((), DType.BOOL)
+_ATTRIBUTES = ATTRIBUTES | {"name": lambda value, _: _symbol(value)}
 
 
 def emit(network: Network) -> ir.Module:
@@ -91,32 +92,3 @@ def _emit_node(node: Node, graph: Graph, operands: list[ir.Value]) -> Sequence[i
             yielded = _emit_graph(inner, list(block.arguments))
             ir.Operation.create("tosa.yield", operands=yielded or [constant(np.array(False), DType.BOOL)])
     return list(operation.results)
-
-
-def _element(value: float, dtype: DType) -> ir.Attribute:
-    kind = ir.FloatAttr if dtype.is_float else ir.IntegerAttr
-    return kind.get(element_type(dtype), value)
-
-
-def _enum(mnemonic: str) -> Callable[[str, DType], ir.Attribute]:
-    return lambda value, _: ir.Attribute.parse(f"#tosa.{mnemonic}<{value}>")
-
-
-_FLAGS = ("local_bound", "inverse", "round", "scale32", "per_channel", "input_unsigned", "output_unsigned")
-# Each takes the attribute's value and the element type of the first operand.
-_ATTRIBUTES: dict[str, Callable[[Any, DType], ir.Attribute]] = {
-    **dict.fromkeys(_FLAGS, lambda value, _: ir.BoolAttr.get(bool(value))),
-    **dict.fromkeys(
-        ("pad", "out_pad", "stride", "dilation", "kernel"),
-        lambda value, _: ir.DenseI64ArrayAttr.get(list(value)),
-    ),
-    "acc_type": lambda value, _: ir.TypeAttr.get(element_type(value)),
-    "axis": lambda value, _: _element(value, DType.INT32),
-    "max_val": _element,
-    "min_val": _element,
-    "mode": lambda value, dtype: _enum("resize_mode")(value.replace("NEAREST", "NEAREST_NEIGHBOR"), dtype),
-    "name": lambda value, _: _symbol(value),
-    "nan_mode": _enum("nan_mode"),
-    "perms": lambda value, _: ir.DenseI32ArrayAttr.get(list(value)),
-    "rounding_mode": _enum("rounding_mode"),
-}

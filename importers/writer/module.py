@@ -1,6 +1,6 @@
-"""What both emitters need to write a module: types, constants, locations and the `main` function."""
+"""What every emitter needs to write a module: types, constants, locations and the `main` function."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -39,10 +39,6 @@ def constant(array: np.ndarray, dtype: DType) -> ir.Value:
     return tosa.const(values)
 
 
-def shape_constant(sizes: Sequence[int]) -> ir.Value:
-    return constant(np.array(sizes, np.int64).reshape(-1), DType.SHAPE)
-
-
 def located(name: str) -> ir.Location:
     return ir.Location.name(name.encode("utf-8", "replace").decode())
 
@@ -71,3 +67,10 @@ def main_function(signature: Signature) -> Iterator[list[ir.Value]]:
     block = main.add_entry_block([located(spec.name) for spec in signature.inputs])
     with ir.InsertionPoint(block):
         yield list(block.arguments)
+
+
+def erase_unused(block: ir.Block) -> None:
+    """Views, merged clamps and unread results leave ops behind."""
+    for op in reversed(list(block.operations)):
+        if len(op.results) and not any(next(iter(result.uses), None) for result in op.results):
+            op.erase()

@@ -1,7 +1,7 @@
-"""Blobs whose transposes and reshapes are put off until an op needs a certain layout.
+"""Tensors of any rank whose transposes and reshapes are put off until an op needs a certain layout.
 
-Espresso is channels-first and TOSA channels-last. A convolution's result stays as it is and is only
-said to be transposed, so that the next convolution finds it ready and nothing is ever moved.
+Many formats are channels-first, and TOSA is channels-last. A convolution's result is only recorded as
+transposed, so the next convolution finds it in the layout that it needs and no data moves.
 """
 
 import math
@@ -13,10 +13,7 @@ import numpy as np
 
 from ...core.graph import Shape
 from ...core.graph.arrays import without_unit_axes
-from ..espresso.read.axes import SEQ, H, K, N, W, five_axes
 from .ops import Operand, Ops, shape_of
-
-CHANNELS_LAST = (SEQ, N, H, W, K)
 
 
 class Run(NamedTuple):
@@ -28,23 +25,24 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """Walking `runs` as nested loops meets the elements of `stored` in the row-major order of `dims`."""
+    """Nested loops over `runs` visit the elements of `stored` in the row-major order of `dims`."""
 
     stored: Operand
     dims: Shape
     runs: tuple[Run, ...]
 
     @staticmethod
-    def of(stored: Operand, dims: Shape, order: Sequence[int] = (SEQ, N, K, H, W)) -> "View":
-        """`stored` holds the five axes in `order`, whatever shape it has."""
-        dims = five_axes(dims)
+    def of(stored: Operand, dims: Shape | None = None, order: Sequence[int] | None = None) -> "View":
+        """`stored` holds the axes of `dims` in `order`, whatever shape it has. Both default to its own."""
+        dims = shape_of(stored) if dims is None else tuple(dims)
+        order = range(len(dims)) if order is None else order
         strides = {
             axis: math.prod(dims[inner] for inner in order[index + 1 :]) for index, axis in enumerate(order)
         }
-        return View.walking(stored, dims, [Run(size, strides[axis]) for axis, size in enumerate(dims)])
+        return View.with_runs(stored, dims, [Run(size, strides[axis]) for axis, size in enumerate(dims)])
 
     @staticmethod
-    def walking(stored: Operand, dims: Shape, runs: Sequence[Run]) -> "View":
+    def with_runs(stored: Operand, dims: Shape, runs: Sequence[Run]) -> "View":
         return View(stored, dims, _merged(runs))
 
     @property
@@ -59,7 +57,11 @@ class View:
         return replace(self, stored=stored)
 
     def reshaped(self, shape: Sequence[int]) -> "View":
-        return replace(self, dims=five_axes(tuple(shape)))
+        return replace(self, dims=tuple(shape))
+
+    def ranked(self, rank: int) -> "View":
+        """With leading axes of size 1, as for a broadcast."""
+        return self.reshaped((1,) * (rank - len(self.dims)) + self.dims)
 
     def transposed(self, ops: Ops, axes: Sequence[int]) -> "View":
         moved = [axis for axis in axes if self.dims[axis] > 1]
@@ -69,7 +71,7 @@ class View:
         if by_axis is None:
             return View.of(self.row_major(ops, self.dims), self.dims).transposed(ops, axes)
         runs = [run for axis in axes for run in by_axis[axis]]
-        return View.walking(self.stored, tuple(self.dims[axis] for axis in axes), runs)
+        return View.with_runs(self.stored, tuple(self.dims[axis] for axis in axes), runs)
 
     def runs_by_axis(self) -> list[list[Run]] | None:
         """None if an axis ends in the middle of a run."""
@@ -110,26 +112,36 @@ class View:
         moved = self.transposed(ops, order)
         return moved.row_major(ops, shape or moved.dims)
 
-    def images(self, ops: Ops) -> Operand:
-        """As TOSA's [batch, height, width, channels]."""
-        seq, n, k, h, w = self.dims
-        return self.arranged(ops, CHANNELS_LAST, (seq * n, h, w, k))
+    def images(self, ops: Ops, spatial: int = 2) -> Operand:
+        """[..., channels, *spatial axes] as TOSA's [batch, *spatial axes, channels]."""
+        axis = len(self.dims) - spatial - 1
+        shape = (math.prod(self.dims[:axis]), *self.dims[axis + 1 :], self.dims[axis])
+        return self.arranged(ops, _channels_last(len(self.dims), axis), shape)
 
     def with_images(self, images: Operand) -> "View":
-        _, h, w, k = shape_of(images)
-        return View.of(images, (*self.dims[:K], k, h, w), CHANNELS_LAST)
+        """The inverse of `images`, for a result with other channels or spatial sizes."""
+        _, *spatial, channels = shape_of(images)
+        axis = len(self.dims) - len(spatial) - 1
+        return View.of(images, (*self.dims[:axis], channels, *spatial), _channels_last(len(self.dims), axis))
+
+
+def _channels_last(rank: int, channel_axis: int) -> Shape:
+    return (*range(channel_axis), *range(channel_axis + 1, rank), channel_axis)
 
 
 class Layout:
     """One arrangement for the operands of an op: that of the operand which would cost most to move."""
 
     def __init__(self, ops: Ops, views: Sequence[View], dims: Shape, also: Sequence[int] = ()) -> None:
-        """`dims` are the largest sizes among operands and result. Axes in `also` exist even at size 1."""
+        """The views have one rank, and `dims` are the largest sizes among them and the result.
+
+        Axes of size 1 are left out, except those in `also`.
+        """
         lead = max(views, key=lambda view: (not view.is_constant, view.size, len(view.runs)))
         self._ops = ops
-        self._order = lead.order()
-        self._axes: list[int | None] = [axis for axis in self._order if dims[axis] > 1 or axis in also]
-        # With the very shape of the leading operand, no reshape comes between it and the op.
+        self.order = lead.order()
+        self._axes: list[int | None] = [axis for axis in self.order if dims[axis] > 1 or axis in also]
+        # Keeping the leading operand's own axes of size 1 spares a reshape between it and the op.
         sizes = tuple(lead.dims[axis] for axis in self._axes if axis is not None)
         if without_unit_axes(shape_of(lead.stored)) == sizes:
             axes = iter(self._axes)
@@ -140,11 +152,11 @@ class Layout:
 
     def place(self, view: View) -> Operand:
         shape = [1 if axis is None else view.dims[axis] for axis in self._axes]
-        return view.arranged(self._ops, self._order, shape or [1])
+        return view.arranged(self._ops, self.order, shape or [1])
 
     def view(self, stored: Operand) -> View:
         sizes = dict(zip(self._axes, shape_of(stored)))
-        return View.of(stored, tuple(sizes.get(axis, 1) for axis in range(len(self._order))), self._order)
+        return View.of(stored, tuple(sizes.get(axis, 1) for axis in range(len(self.order))), self.order)
 
 
 def _merged(runs: Sequence[Run]) -> tuple[Run, ...]:

@@ -1,31 +1,29 @@
-"""Convolutions, pools and resizes in TOSA, on [batch, height, width, channels]."""
+"""Convolutions, pools and resizes, on TOSA's [batch, *spatial axes, channels].
+
+Zero points are the input's and the weights'. Integer convolutions give their wide sums.
+"""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
-from iree.compiler import ir
 
-from ...core.graph import Shape
-from ..espresso.emit import pointwise
-from ..espresso.read.axes import H, W
-from .ops import Operand, Ops, integers, replaced, shape_of
-from .views import View
+from ...core.graph import DType, Shape, Unsupported
+from .ops import F32, I32, Operand, Ops, dtype_of, product_type, replaced, shape_of
 
+# The width before and after each spatial axis. A negative one crops.
 Padding = Sequence[tuple[int, int]]
-# Beyond this, one f32 sum over a whole image loses too many digits.
-_MAX_GLOBAL_WINDOW = 1024
 # TOSA's limits on RESIZE.
-_MAX_NUMERATOR, _MAX_RESIZED = 1 << 11, 16383
+_MAX_NUMERATOR, _MAX_RESIZED, _MAX_SHRINK = 1 << 11, 16383, 16
 
 
-def _f32_sums() -> ir.Attribute:
-    return ir.TypeAttr.get(ir.F32Type.get())
+def _accumulator(dtype: DType) -> DType:
+    return F32 if dtype in (DType.FP16, DType.BF16) else product_type(dtype)
 
 
 def _fitted(
     ops: Ops, images: Operand, padding: Padding, spans: Sequence[int], stride: Shape, size: Sequence[int]
-) -> tuple[Operand, ir.Attribute]:
+) -> tuple[Operand, list[int]]:
     """TOSA wants the last window to end with the padding, and has no negative padding."""
     needed = [
         (before, (count - 1) * step + span - before - own)
@@ -34,25 +32,56 @@ def _fitted(
     cropped = ops.pad(
         images, {axis: (min(before, 0), min(after, 0)) for axis, (before, after) in enumerate(needed, 1)}
     )
-    return cropped, integers([max(width, 0) for pair in needed for width in pair])
+    return cropped, [max(width, 0) for pair in needed for width in pair]
 
 
-def _spans(weights: np.ndarray, dilation: Shape) -> list[int]:
-    return [(taps - 1) * step + 1 for taps, step in zip(weights.shape[2:], dilation)]
+def _spans(weights: Operand, dilation: Shape) -> list[int]:
+    return [(taps - 1) * step + 1 for taps, step in zip(shape_of(weights)[2:], dilation)]
 
 
-def _convolved(
+def _convolve(
+    ops: Ops,
+    name: str,
+    operands: Sequence[Operand],
+    shape: Shape,
+    zero_points: tuple[int, int],
+    **attributes: Sequence[int],
+) -> Operand:
+    images, weights, bias = operands
+    dtype = dtype_of(images)
+    weight_type = dtype if dtype.is_float else dtype_of(weights)
+    zeros = list(map(ops.scalar, zero_points, (dtype, weight_type)))
+    bias = np.zeros(shape[-1]) if bias is None else bias
+    values = [
+        ops.value(images),
+        ops.value(weights, weight_type),
+        ops.value(bias, product_type(dtype)),
+        *zeros,
+    ]
+    return ops.op(name, values, shape, product_type(dtype), acc_type=_accumulator(dtype), **attributes)
+
+
+def convolution(
     ops: Ops,
     images: Operand,
-    weights: np.ndarray,
-    bias: np.ndarray | None,
+    weights: Operand,
+    bias: Operand | None,
     stride: Shape,
     dilation: Shape,
     padding: Padding,
+    zero_points: tuple[int, int] = (0, 0),
 ) -> Operand:
-    """Weights are [outputs, inputs of a group, height, width]."""
+    """Over one to three axes. Weights are [outputs, inputs of a group, *taps]."""
     batch, *extent, inputs = shape_of(images)
-    outputs, groups, spans = len(weights), inputs // weights.shape[1], _spans(weights, dilation)
+    outputs, group_inputs, *taps = shape_of(weights)
+    if len(extent) == 1:
+        row = ops.reshape(images, (batch, 1, *extent, inputs))
+        weights = ops.reshape(weights, (outputs, group_inputs, 1, *taps))
+        row = convolution(
+            ops, row, weights, bias, (1, *stride), (1, *dilation), [(0, 0), *padding], zero_points
+        )
+        return ops.reshape(row, (batch, *shape_of(row)[2:]))
+    groups, spans = inputs // group_inputs, _spans(weights, dilation)
     size = [
         (own + sum(pads) - span) // step + 1 for own, pads, span, step in zip(extent, padding, spans, stride)
     ]
@@ -61,154 +90,132 @@ def _convolved(
         for (before, _), count, step, span, own in zip(padding, size, stride, spans, extent)
     ):
         # No window meets the data, and cropping it away would leave an empty tensor.
-        images, padding = ops.pad(images, dict(enumerate(padding, 1))), [(0, 0)] * 2
+        images, padding = ops.pad(images, dict(enumerate(padding, 1)), zero_points[0]), [(0, 0)] * len(extent)
     images, pad = _fitted(ops, images, padding, spans, stride, size)
-    biases, zero = np.zeros(outputs, np.float32) if bias is None else bias, ops.zero_point()
-    attributes = {
-        "pad": pad,
-        "stride": integers(stride),
-        "dilation": integers(dilation),
-        "acc_type": _f32_sums(),
-    }
-    if groups == inputs > 1:
-        taps = weights.reshape(inputs, -1, *weights.shape[2:]).transpose(2, 3, 0, 1)
-        return ops.op(
-            "depthwise_conv2d", [images, taps, biases, zero, zero], (batch, *size, outputs), **attributes
+    window = {"pad": pad, "stride": stride, "dilation": dilation}
+    if groups == inputs > 1 and len(extent) == 2:
+        filters = ops.transpose(ops.reshape(weights, (inputs, outputs // inputs, *taps)), (2, 3, 0, 1))
+        shape = (batch, *size, outputs)
+        return _convolve(ops, "depthwise_conv2d", [images, filters, bias], shape, zero_points, **window)
+    parts, each = [], outputs // groups
+    for index in range(groups):
+        operands = [
+            ops.slice(images, len(extent) + 1, index * group_inputs, group_inputs),
+            ops.transpose(ops.slice(weights, 0, index * each, each), (0, *range(2, 2 + len(taps)), 1)),
+            None if bias is None else ops.slice(bias, 0, index * each, each),
+        ]
+        parts.append(
+            _convolve(ops, f"conv{len(extent)}d", operands, (batch, *size, each), zero_points, **window)
         )
-    parts = []
-    for index, (taps, offsets) in enumerate(zip(np.split(weights, groups), np.split(biases, groups))):
-        group = ops.slice(images, 3, index * weights.shape[1], weights.shape[1])
-        operands = [group, taps.transpose(0, 2, 3, 1), offsets, zero, zero]
-        parts.append(ops.op("conv2d", operands, (batch, *size, len(taps)), **attributes))
-    return ops.concat(parts, 3)
+    return ops.concat(parts, len(extent) + 1)
 
 
-def convolution(
+def transposed_convolution(
     ops: Ops,
-    x: View,
-    *,
-    weights: np.ndarray,
-    bias: np.ndarray | None,
-    groups: int,
-    stride: Shape,
-    dilation: Shape,
-    padding: Padding,
-    activation: str | None,
-) -> View:
-    result = _convolved(ops, x.images(ops), weights, bias, stride, dilation, padding)
-    return x.with_images(pointwise.activate(ops, result, activation))
-
-
-def deconvolution(
-    ops: Ops,
-    x: View,
-    *,
-    weights: np.ndarray,
-    bias: np.ndarray | None,
+    images: Operand,
+    weights: Operand,
+    bias: Operand | None,
     groups: int,
     stride: Shape,
     dilation: Shape,
     start: Shape,
     size: Shape,
-    activation: str | None,
-) -> View:
-    images, spans, kernel = x.images(ops), _spans(weights, dilation), weights.shape[2:]
+    zero_points: tuple[int, int] = (0, 0),
+) -> Operand:
+    """The `size` pixels from `start` of the full result. Weights are [inputs, outputs of a group, *taps]."""
+    batch, *extent, inputs = shape_of(images)
+    (_, each, *taps), spans = shape_of(weights), _spans(weights, dilation)
     margins = [
         (-first, first + count - (own - 1) * step - span)
-        for first, count, own, step, span in zip(start, size, x.dims[H:], stride, spans)
+        for first, count, own, step, span in zip(start, size, extent, stride, spans)
     ]
-    if groups == 1 and spans == list(kernel) and all(min(pair) > -span for pair, span in zip(margins, spans)):
-        channels, zero = weights.shape[1], ops.zero_point()
-        result = ops.op(
-            "transpose_conv2d",
-            [images, weights.transpose(1, 2, 3, 0), np.zeros(channels) if bias is None else bias, zero, zero],
-            (shape_of(images)[0], *size, channels),
-            out_pad=integers([width for pair in margins for width in pair]),
-            stride=integers(stride),
-            acc_type=_f32_sums(),
-        )
-    else:
-        # TOSA's op has neither groups nor dilation: convolve the spread-out input with the mirrored kernel.
-        by_group = weights.reshape(groups, -1, *weights.shape[1:]).swapaxes(1, 2)
-        mirrored = by_group.reshape(-1, *by_group.shape[2:])[..., ::-1, ::-1]
-        padding = [
-            (span - 1 + before, span + after - step)
-            for (before, after), span, step in zip(margins, spans, stride)
-        ]
-        result = _convolved(ops, _spread(ops, images, stride), mirrored, bias, (1, 1), dilation, padding)
-    return x.with_images(pointwise.activate(ops, result, activation))
+    is_plain = groups == 1 and len(extent) == 2 and spans == taps
+    if is_plain and all(min(pair) > -span for pair, span in zip(margins, spans)):
+        operands = [images, ops.transpose(weights, (1, 2, 3, 0)), bias]
+        window = {"out_pad": [width for pair in margins for width in pair], "stride": stride}
+        return _convolve(ops, "transpose_conv2d", operands, (batch, *size, each), zero_points, **window)
+    # TOSA's op has neither groups nor dilation, so the spread-out input meets the mirrored kernel.
+    by_group = ops.reshape(weights, (groups, inputs // groups, each, math.prod(taps)))
+    mirrored = ops.reverse(ops.transpose(by_group, (0, 2, 1, 3)), 3)
+    mirrored = ops.reshape(mirrored, (groups * each, inputs // groups, *taps))
+    padding = [
+        (span - 1 + before, span + after - step)
+        for (before, after), span, step in zip(margins, spans, stride)
+    ]
+    spread = _spread(ops, images, stride, zero_points[0])
+    return convolution(ops, spread, mirrored, bias, (1,) * len(extent), dilation, padding, zero_points)
 
 
-def _spread(ops: Ops, images: Operand, stride: Shape) -> Operand:
-    """Each pixel at the top left of a block of zeros."""
-    batch, height, width, channels = shape_of(images)
-    blocks = ops.reshape(images, (batch * height, 1, width, 1, channels))
-    blocks = ops.pad(blocks, {1: (0, stride[0] - 1), 3: (0, stride[1] - 1)})
-    return ops.reshape(blocks, (batch, height * stride[0], width * stride[1], channels))
+def _spread(ops: Ops, images: Operand, stride: Shape, fill: int) -> Operand:
+    """Each pixel in the first corner of a block of `stride`, which is otherwise `fill`."""
+    batch, *extent, channels = shape_of(images)
+    interleaved = [size for own in (batch * extent[0], *extent[1:]) for size in (own, 1)]
+    blocks = ops.reshape(images, (*interleaved, channels))
+    blocks = ops.pad(blocks, {2 * axis + 1: (0, step - 1) for axis, step in enumerate(stride)}, fill)
+    return ops.reshape(blocks, (batch, *(own * step for own, step in zip(extent, stride)), channels))
 
 
 def pool(
     ops: Ops,
-    x: View,
-    *,
+    images: Operand,
     function: str,
     kernel: Shape,
     stride: Shape,
     padding: Padding,
     size: Shape,
-    counts_padding: bool,
-) -> View:
-    is_padded = any(map(any, padding))
-    if kernel == x.dims[H:] and not is_padded and math.prod(kernel) > _MAX_GLOBAL_WINDOW:
-        return pointwise.reduce(ops, x, function="max" if function == "max" else "mean", axes=(H, W))
-    images = x.images(ops)
-    if function == "average" and counts_padding and is_padded:
-        images, padding = ops.pad(images, dict(enumerate(padding, 1))), [(0, 0)] * 2
+    counts_padding: bool = False,
+    zero_point: int = 0,
+) -> Operand:
+    """The "max" or "average" of `size` windows over two axes. The last may reach past the padding."""
+    name = {"max": "max_pool2d", "average": "avg_pool2d"}[function]
+    if function == "average" and counts_padding:
+        images, padding = ops.pad(images, dict(enumerate(padding, 1)), zero_point), [(0, 0)] * 2
     images, pad = _fitted(ops, images, padding, kernel, stride, size)
-    batch, *_, channels = shape_of(images)
-    shape, window = (
-        (batch, *size, channels),
-        {"kernel": integers(kernel), "stride": integers(stride), "pad": pad},
-    )
+    (batch, *_, channels), dtype = shape_of(images), dtype_of(images)
+    operands, attributes = [images], {"kernel": kernel, "stride": stride, "pad": pad}
     if function == "max":
-        return x.with_images(ops.op("max_pool2d", [images], shape, **window))
-    zero = ops.zero_point()
-    return x.with_images(ops.op("avg_pool2d", [images, zero, zero], shape, acc_type=_f32_sums(), **window))
+        return ops.op(name, operands, (batch, *size, channels), None, **attributes)
+    operands += [ops.scalar(zero_point, dtype)] * 2
+    accumulator = _accumulator(dtype) if dtype.is_float else I32
+    return ops.op(name, operands, (batch, *size, channels), None, acc_type=accumulator, **attributes)
 
 
-def resize(ops: Ops, x: View, *, grid: str, size: Shape) -> View:
-    if size == x.dims[H:]:
-        return x
-    images = x.images(ops)
-    samplings = [_sampling(grid, old, new) for old, new in zip(x.dims[H:], size)]
+def resize(ops: Ops, images: Operand, grid: str, size: Shape) -> Operand:
+    """Over two axes. `grid` is "nearest", or for bilinear floats "centres", "corners" or "origin"."""
+    batch, *extent, channels = shape_of(images)
+    if grid != "nearest" and not dtype_of(images).is_float:
+        raise Unsupported(f"bilinear resizing of {dtype_of(images)} is not supported")
+    samplings = [_sampling(grid, old, new) for old, new in zip(extent, size)]
     is_within_limits = all(
         min(old, new) > 1
         and max(old, new) <= _MAX_RESIZED
         and numerator <= _MAX_NUMERATOR
-        and step < 16 * numerator
-        for old, new, (numerator, step, _) in zip(x.dims[H:], size, samplings)
+        and step < _MAX_SHRINK * numerator
+        for old, new, (numerator, step, _) in zip(extent, size, samplings)
     )
     if not is_within_limits:
         for axis, (new, sampling) in enumerate(zip(size, samplings), 1):
             images = _resampled(ops, images, axis, new, sampling, grid == "nearest")
-        return x.with_images(images)
+        return images
     scale = [term for numerator, step, _ in samplings for term in (numerator, step)]
     offsets = [offset for *_, offset in samplings]
     borders = [
         (new - 1) * step + offset - (old - 1) * n
-        for old, new, (n, step, offset) in zip(x.dims[H:], size, samplings)
+        for old, new, (n, step, offset) in zip(extent, size, samplings)
     ]
-    mode = ir.Attribute.parse(f"#tosa.resize_mode<{'NEAREST_NEIGHBOR' if grid == 'nearest' else 'BILINEAR'}>")
-    batch, *_, channels = shape_of(images)
     operands = [images, *map(ops.sizes, (scale, offsets, borders))]
-    return x.with_images(ops.op("resize", operands, (batch, *size, channels), mode=mode))
+    return ops.op(
+        "resize", operands, (batch, *size, channels), mode="NEAREST" if grid == "nearest" else "BILINEAR"
+    )
 
 
 def _sampling(grid: str, old: int, new: int) -> tuple[int, int, int]:
     """(numerator, step, offset): output pixel i lies at (i * step + offset) / numerator in the input."""
-    terms = {"corners": (max(new - 1, 1), old - 1, 0), "origin": (new, old, 0)}.get(
-        grid, (2 * new, 2 * old, old - new)
-    )
+    terms = {
+        "corners": (max(new - 1, 1), old - 1, 0),
+        "origin": (new, old, 0),
+        **dict.fromkeys(("centres", "nearest"), (2 * new, 2 * old, old - new)),
+    }[grid]
     divisor = math.gcd(*terms)
     return terms[0] // divisor, terms[1] // divisor, terms[2] // divisor
 

@@ -13,21 +13,21 @@ from iree.compiler.dialects import func
 
 from ....core.graph import Graph, Network, Node
 from ....core.graph.cutting import cut
-from ...writer import windows
-from ...writer.lstm import lstm
-from ...writer.module import located, main_function, new_module
+from ...writer import view_ops
+from ...writer.module import erase_unused, located, main_function, new_module
 from ...writer.ops import Ops
 from ...writer.views import View
 from ..folding import fold
+from ..read.axes import five_axes
 from ..rules import PREPROCESS
-from . import dense, movement, pointwise
+from . import dense, movement, pointwise, windows
 
 EMITTERS: dict[str, Callable[..., Any]] = {
     PREPROCESS: pointwise.preprocess,
     "activation": pointwise.activation,
     "batch_matmul": dense.batch_matmul,
     "batchnorm": pointwise.batchnorm,
-    "concat": movement.concatenate,
+    "concat": view_ops.concatenate,
     "copy": movement.unchanged,
     "convolution": windows.convolution,
     "deconvolution": windows.deconvolution,
@@ -38,10 +38,10 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "pool": windows.pool,
     "reduce": pointwise.reduce,
     "reshape": movement.reshape,
-    "rnn_arch": lstm,
+    "rnn_arch": dense.lstm,
     "scatter_nd": movement.scatter,
-    "slice": movement.take_parts,
-    "softmax": pointwise.softmax,
+    "slice": view_ops.take_parts,
+    "softmax": view_ops.softmax,
     "transpose": movement.transpose,
     "resize": windows.resize,
 }
@@ -55,13 +55,15 @@ def emit(network: Network) -> ir.Module:
         with main_function(network.signature) as arguments:
             ops = Ops()
             stored = {**graph.constants, **dict(zip(graph.inputs, arguments))}
-            views = {name: View.of(value, graph.types[name].shape) for name, value in stored.items()}
+            views = {
+                name: View.of(value, five_axes(graph.types[name].shape)) for name, value in stored.items()
+            }
             for node in graph.nodes:
                 with located(node.name):
                     for name, result in zip(node.outputs, _results(ops, graph, node, views)):
-                        views[name] = result.reshaped(graph.types[name].shape)
+                        views[name] = result.reshaped(five_axes(graph.types[name].shape))
             func.return_([_output(ops, graph, name, views[name]) for name in graph.outputs])
-            _erase_unused(ir.InsertionPoint.current.block)
+            erase_unused(ir.InsertionPoint.current.block)
         module.operation.verify()
     return module
 
@@ -100,10 +102,3 @@ def _with_padding_absorbed(graph: Graph) -> Graph:
         return replace(node, inputs=before.inputs, attributes={**node.attributes, "padding": padding})
 
     return replace(graph, nodes=tuple(map(absorbing, graph.nodes)))
-
-
-def _erase_unused(block: ir.Block) -> None:
-    """Views, merged clamps and unread results of a layer leave ops behind."""
-    for op in reversed(list(block.operations)):
-        if len(op.results) and not any(next(iter(result.uses), None) for result in op.results):
-            op.erase()

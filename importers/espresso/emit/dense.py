@@ -1,14 +1,16 @@
-"""Matrix products and lookups in TOSA."""
+"""Matrix products, lookups and the LSTM in TOSA."""
 
-import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from ...writer import view_ops
+from ...writer.activations import activate
+from ...writer.lstm import lstm_recurrence
 from ...writer.ops import I32, Ops
 from ...writer.views import View
 from ..read.axes import SEQ, H, K, N, W
 from .movement import index_vector
-from .pointwise import activate
 
 
 def inner_product(
@@ -20,46 +22,50 @@ def inner_product(
     activation: str | None,
     is_lookup: bool,
 ) -> View:
-    outputs, inputs = weights.shape
+    inputs = weights.shape[1]
     if is_lookup:
         ids = ops.cast(index_vector(ops, x, inputs, allows_negative=False), I32)
-        y = ops.take(weights.T if bias is None else weights.T + bias, ids, 0)
-        return View.of(activate(ops, y, activation), (x.size, outputs))
-    rows, columns = _in_stored_order(x.reshaped((x.size // inputs, inputs)))
-    y = ops.matmul(rows.row_major(ops, rows.dims[K:]), weights.T[None, columns])
-    if bias is not None:
-        y = ops.add(y, bias)
-    return View.of(activate(ops, y, activation), (rows.dims[H], outputs))
-
-
-def _in_stored_order(rows: View) -> tuple[View, np.ndarray]:
-    """Rows with their elements as they are stored, and where each came from.
-
-    Reordering the weights to match is free, and spares the transpose before a flatten.
-    """
-    columns = np.arange(rows.dims[W])
-    by_axis = rows.runs_by_axis()
-    if by_axis is None:
-        return rows, columns
-    runs = by_axis[W]
-    order = sorted(range(len(runs)), key=lambda index: -runs[index].stride)
-    columns = columns.reshape([run.size for run in runs]).transpose(order).reshape(-1)
-    return View.walking(rows.stored, rows.dims, [*by_axis[H], *(runs[index] for index in order)]), columns
+        y = ops.take(weights.T if bias is None else np.add(weights.T, bias, order="C"), ids, 0)
+    else:
+        y = view_ops.linear(ops, x.reshaped((x.size // inputs, inputs)), weights).stored
+        y = y if bias is None else ops.add(y, bias)
+    return View.of(activate(ops, y, activation))
 
 
 def batch_matmul(ops: Ops, a: View, b: View, *, transposed: tuple[bool, bool]) -> View:
     a, b = (x.transposed(ops, (SEQ, N, K, W, H)) if flag else x for x, flag in zip((a, b), transposed))
-    batch = np.broadcast_shapes(a.dims[:H], b.dims[:H])
-    dims = (*batch, a.dims[H], b.dims[W])
-    if math.prod(b.dims[:H]) == 1:
-        depth = a.dims[W]
-        return View.of(
-            ops.matmul(a.row_major(ops, (1, a.size // depth, depth)), b.row_major(ops, b.dims[K:])), dims
-        )
-    left, right = (
-        ops.reshape(
-            ops.broadcast(x.row_major(ops, x.dims), batch + x.dims[H:]), (math.prod(batch), *x.dims[H:])
-        )
-        for x in (a, b)
+    return view_ops.matmul(ops, a, b)
+
+
+def lstm(
+    ops: Ops,
+    x: View,
+    *states: View,
+    input_weights: Sequence[np.ndarray],
+    hidden_weights: Sequence[np.ndarray],
+    biases: Sequence[np.ndarray],
+    gates: Sequence[str],
+    cell_clip: float,
+    all_steps: bool,
+) -> list[View]:
+    """One matrix product for the inputs of all steps, then the composite for the recurrence."""
+    steps, batch, width = x.dims[: K + 1]
+    directions, hidden = len(gates), hidden_weights[0].shape[1]
+    projected = ops.matmul(x.row_major(ops, (1, steps * batch, width)), np.concatenate(input_weights).T[None])
+    projected = ops.reshape(
+        ops.add(projected, np.concatenate(biases)), (steps, batch, directions, 4 * hidden)
     )
-    return View.of(ops.matmul(left, right), dims)
+    initial = [state.row_major(ops, state.dims[: K + 1]) for state in states]
+    initial = initial or [np.zeros((1, 1, hidden), np.float32)] * 2 * directions
+    h0, c0 = (
+        ops.concat([ops.broadcast(s, (1, batch, hidden)) for s in initial[first::2]], 0) for first in (0, 1)
+    )
+    y, h, c = lstm_recurrence(ops, projected, np.stack(hidden_weights).mT, h0, c0, gates, cell_clip)
+    finals = [
+        View.of(ops.slice(state, 0, direction, 1), (batch, hidden))
+        for direction in range(directions)
+        for state in (h, c)
+    ]
+    if not all_steps:
+        y = ops.transpose(h, (1, 0, 2))
+    return [View.of(y), *finals]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....core.graph import Shape
-from ...writer.ops import I32, Operand, Ops, replaced, shape_of
+from ...writer import view_ops
+from ...writer.ops import I32, Operand, Ops
 from ...writer.views import Layout, View
 from ..read.axes import H, W
 
@@ -27,51 +28,8 @@ def transpose(ops: Ops, x: View, *, axes: Shape) -> View:
     return x.transposed(ops, axes)
 
 
-def concatenate(ops: Ops, *inputs: View, axis: int) -> View:
-    dims = replaced(inputs[0].dims, axis, sum(x.dims[axis] for x in inputs))
-    layout = Layout(ops, inputs, dims, also=[axis])
-    return layout.view(ops.concat([layout.place(x) for x in inputs], layout.position(axis)))
-
-
-def take_parts(ops: Ops, x: View, *, parts: Sequence[Sequence[range]]) -> list[View]:
-    layout = Layout(ops, [x], x.dims)
-    results = []
-    for part in parts:
-        result = layout.place(x)
-        for axis, indices in enumerate(part):
-            if x.dims[axis] > 1:
-                result = take_range(ops, result, layout.position(axis), indices)
-        results.append(layout.view(result))
-    return results
-
-
-def take_range(ops: Ops, x: Operand, axis: int, indices: range) -> Operand:
-    if indices.step < 0:
-        return ops.reverse(take_range(ops, x, axis, indices[::-1]), axis)
-    count, step = len(indices), indices.step if len(indices) > 1 else 1
-    x = ops.slice(x, axis, indices.start, (count - 1) * step + 1)
-    if step == 1:
-        return x
-    # TOSA has no stride. Cut into rows of `step`, the wanted elements are the first column.
-    shape = shape_of(x)
-    rows = ops.reshape(
-        ops.pad(x, {axis: (0, step - 1)}),
-        (math.prod(shape[:axis]) * count, step, math.prod(shape[axis + 1 :])),
-    )
-    return ops.reshape(ops.slice(rows, 1, 0, 1), replaced(shape, axis, count))
-
-
 def pad(ops: Ops, x: View, *, padding: Sequence[tuple[int, int]], reflects: bool, value: float) -> View:
-    layout = Layout(ops, [x], x.dims, also=[axis for axis, pads in zip((H, W), padding) if any(pads)])
-    widths = {layout.position(axis): pads for axis, pads in zip((H, W), padding) if any(pads)}
-    result = layout.place(x)
-    if not reflects:
-        return layout.view(ops.pad(result, widths, value))
-    for axis, (before, after) in widths.items():
-        last = shape_of(result)[axis] - 1
-        parts = range(before, 0, -1), range(last + 1), range(last - 1, last - 1 - after, -1)
-        result = ops.concat([take_range(ops, result, axis, part) for part in parts if part], axis)
-    return layout.view(result)
+    return view_ops.pad(ops, x, dict(zip((H, W), padding)), value, reflects)
 
 
 def index_vector(ops: Ops, indices: View, size: int, allows_negative: bool) -> Operand:

@@ -70,6 +70,11 @@ def readings(path: Path) -> list[Callable[[], Document]]:
     """Ways to read the file, the likeliest first. Only a few draft binaries have more than one."""
     path = locate(path)
     format = format_of(path)
+    if format == "mlir":
+        from .mlir_source import read_mlir  # It imports the compiler.
+
+        # MLIR copies what it parses, so the file's bytes are not kept.
+        return [lambda: read_mlir(read_file(path))]
     content = read_file(path, TEXT_BYTES if format == "json" else FILE_BYTES)
     if format == "binary":
         return [
@@ -78,11 +83,7 @@ def readings(path: Path) -> list[Callable[[], Document]]:
         ]
     if format == "json":
         return [lambda: to_document(*read_json(content), "TOSA JSON", path.parent)]
-    if format != "mlir":
-        raise InvalidModel("not a TOSA graph: expected a flatbuffer, flatc JSON or MLIR")
-    from .mlir_source import read_mlir  # It imports the compiler.
-
-    return [partial(read_mlir, content)]
+    raise InvalidModel("not a TOSA graph: expected a flatbuffer, flatc JSON or MLIR")
 
 
 def _binary(content: bytes, generation: Generation, folder: Path) -> Document:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from iree.compiler import ir
@@ -40,7 +40,7 @@ def to_document(module: ir.Module, is_earlier: bool = False) -> Document:
     entries = {name: op for name, op in functions.items() if not _is_private(op)} or functions
     if "main" not in functions and len(entries) != 1:
         raise InvalidModel(f"the module needs one function, or one named 'main'; it has {list(functions)}")
-    reader = _Reader(module, functions)
+    reader = _Reader(functions)
     main = reader.function(functions["main"] if "main" in functions else next(iter(entries.values())))
     for op in operations:
         if _op_name(op) == "VARIABLE":
@@ -67,12 +67,11 @@ def _variable_tensor(symbol: str) -> str:
 
 
 class _Reader:
-    def __init__(self, module: ir.Module, functions: dict[str, ir.Operation]) -> None:
+    def __init__(self, functions: dict[str, ir.Operation]) -> None:
         self.subgraphs: dict[str, Block] = {}
         self.has_marks_of_1_0 = False
         self._functions = functions
         self._calls: Counter[str] = Counter()
-        self._resources = cache(partial(mlir_values.resources_of, module))
         self._names: dict[ir.Value, str] = {}
         self._defined: set[str] = set()
         self._uses: dict[str, int] = {}
@@ -100,9 +99,7 @@ class _Reader:
             symbol = op.attributes["sym_name" if "sym_name" in op.attributes else "name"].value
             if "var_shape" in op.attributes:
                 rank = op.attributes["var_shape"].type.shape[0]
-                sizes = mlir_values.elements(
-                    op.attributes["var_shape"], self._resources, (rank,), DType.SHAPE
-                )
+                sizes = mlir_values.elements(op.attributes["var_shape"], (rank,), DType.SHAPE)
                 shape, dtype = mlir_values.open_shape(sizes), mlir_values.plain(op.attributes["type"])
             else:
                 shape, dtype = mlir_values.tensor_type(op.attributes["type"].value)
@@ -131,9 +128,7 @@ class _Reader:
         if key not in op.attributes:
             return None
         is_double = len(op.results) and mlir_values.tensor_type(op.results[0].type)[1] == F64
-        return partial(
-            mlir_values.doubles if is_double else mlir_values.elements, op.attributes[key], self._resources
-        )
+        return partial(mlir_values.doubles if is_double else mlir_values.elements, op.attributes[key])
 
     def _block(self, source: ir.Block, depth: int) -> Block:
         block = Block((), (), {}, [])

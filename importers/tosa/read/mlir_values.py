@@ -1,7 +1,6 @@
 """MLIR types and attributes as plain values."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,12 @@ from ....core.graph import DType, InvalidModel, Shape, Unsupported
 from . import constants
 from .document import OpenShape
 from .layouts import Generation
+from .mlir_resources import is_resource, resource_bytes
 
 _QUANTISED = re.compile(r"!quant\.\w+<(u?)i?(\d+)")
-_RESOURCE = re.compile(r'("[^"\n]*+"|[\w.$-]++): "0x([0-9A-Fa-f]*+)"')
 # The bindings expose these as buffers. Other types are read from their printed form.
 _BUFFER_TYPES = {DType.INT8, DType.INT16, DType.INT32, DType.INT64, DType.FP16, DType.FP32}
 _INTEGER_ARRAYS = ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr | ir.DenseI16ArrayAttr | ir.DenseI8ArrayAttr
-_ALIGNMENT_DIGITS = 8
-
-Resources = Callable[[], dict[str, str]]
 
 
 def element(spelling: str) -> DType | str:
@@ -60,50 +56,34 @@ def zero_points(attribute: ir.Attribute) -> dict[str, int]:
     return {key: int(value) for key, value in re.findall(r"(\w+) = (-?\d+)", str(attribute))}
 
 
-def resources_of(module: ir.Module) -> dict[str, str]:
-    """The bindings cannot read a `dense_resource`, but can print it."""
-    blobs = module.operation.get_asm().partition("dialect_resources")[2]
-    return {match[1]: match[2][_ALIGNMENT_DIGITS:] for match in _RESOURCE.finditer(blobs)}
-
-
-def doubles(attribute: ir.Attribute, resources: Resources, shape: Shape, _: DType) -> np.ndarray:
-    if isinstance(attribute, ir.DenseElementsAttr) and str(attribute.type.element_type) == "f64":
-        return _shaped(np.array(attribute), shape)
-    name = re.match(r"dense_resource<(.*?)> : tensor<[\dx]*f64>", str(attribute))
-    if name is None:
+def doubles(attribute: ir.Attribute, shape: Shape, _: DType) -> np.ndarray:
+    is_dense = isinstance(attribute, ir.DenseElementsAttr)
+    if not (is_dense or is_resource(attribute)) or str(attribute.type.element_type) != "f64":
         raise Unsupported(f"its value is not dense f64: {str(attribute)[:60]}")
-    data = bytes.fromhex(_resource(resources, name[1]))
+    if is_dense:
+        return _shaped(np.array(attribute), shape)
+    data = resource_bytes(attribute)
     return _shaped(np.frombuffer(data, "<f8", len(data) // 8), shape)
 
 
-def _resource(resources: Resources, name: str) -> str:
-    if name not in resources():
-        raise InvalidModel(f"the file lacks the resource {name}: was it printed with constants elided?")
-    return resources()[name]
-
-
-def elements(attribute: ir.Attribute, resources: Resources, shape: Shape, dtype: DType) -> np.ndarray:
-    if isinstance(attribute, ir.DenseElementsAttr) and dtype.signless in _BUFFER_TYPES:
-        stored = element(str(attribute.type.element_type))
-        if (
-            isinstance(stored, DType)
-            and stored.signless is dtype.signless
-            and "quant" not in str(attribute.type)
-        ):
-            return _shaped(np.array(attribute).view(dtype.signless.numpy), shape)
-    match = re.match(r"(dense|dense_resource)<(.*?)> :", str(attribute), re.DOTALL)
-    if match is None:
+def elements(attribute: ir.Attribute, shape: Shape, dtype: DType) -> np.ndarray:
+    if is_resource(attribute):
+        return _from_bytes(resource_bytes(attribute), shape, dtype)
+    if not isinstance(attribute, ir.DenseElementsAttr):
         raise Unsupported(f"its value is not dense: {str(attribute)[:60]}")
-    if match[1] == "dense_resource":
-        return _from_hex(_resource(resources, match[2]), shape, dtype)
-    if match[2].startswith('"0x'):
-        return _from_hex(match[2][3:-1], shape, dtype)
-    values = [_literal(word, dtype) for word in re.findall(r"[^\s,\[\]]+", match[2])]
+    stored = element(str(attribute.type.element_type))
+    is_same = isinstance(stored, DType) and stored.signless is dtype.signless
+    if dtype.signless in _BUFFER_TYPES and is_same and "quant" not in str(attribute.type):
+        return _shaped(np.array(attribute).view(dtype.signless.numpy), shape)
+    text = str(attribute).removeprefix("dense<").partition("> :")[0]
+    if text.startswith('"0x'):
+        return _from_bytes(bytes.fromhex(text[3:-1]), shape, dtype)
+    values = [_literal(word, dtype) for word in re.findall(r"[^\s,\[\]]+", text)]
     return _shaped(np.array(values).astype(dtype.signless.numpy), shape)
 
 
-def _from_hex(digits: str, shape: Shape, dtype: DType) -> np.ndarray:
-    data = np.frombuffer(bytes.fromhex(digits), np.uint8)
+def _from_bytes(stored: bytes | memoryview, shape: Shape, dtype: DType) -> np.ndarray:
+    data = np.frombuffer(stored, np.uint8)
     if dtype is DType.INT4:
         return _shaped((data << 4).view(np.int8) >> 4, shape)
     if dtype is DType.BOOL and len(data) < np.prod(shape):

@@ -74,3 +74,12 @@ def test_division_is_exact(tmp_path):
     )
     results = lowerdeck.Session(lowerdeck.compile(lowerdeck.load(net.write(tmp_path)))).run(net.arrays)
     assert (results["y"] == 1).all()
+
+
+def test_each_statistic_of_a_norm_is_one_reduction(tmp_path):
+    net = Net()
+    x = net.input(net.normal(1, 3, 4, 5))
+    instance = {"C": 3, "training": 1, "training_instancenorm": 1, "training_eps": 1e-5}
+    net.add("batchnorm", x, blob_batchnorm_params=net.blob(net.normal(3, 4)), **instance)
+    net.add("reduce", net.input(net.normal(2, 3, 4, 5)), mode=1)
+    assert lowerdeck.load(net.write(tmp_path)).to_mlir().count("tosa.reduce_sum") == 3

@@ -135,3 +135,14 @@ def test_tflite():
     folder = sample("models/kws_int8")
     (x,), (wanted,) = (np.load(folder / name).values() for name in ("inputs.npz", "expected.npz"))
     assert (lowerdeck.load(folder / "model.tflite").evaluate({"input_1": x})["Identity"] == wanted).all()
+
+
+def test_a_large_resource_is_read_whole_and_an_elided_one_is_refused(tmp_path):
+    values = np.arange(70_000, dtype="<i4")
+    text = """func.func @main() -> tensor<70000xi32> {
+      %c = "tosa.const"() <{values = dense_resource<w> : tensor<70000xi32>}> : () -> tensor<70000xi32>
+      return %c : tensor<70000xi32> }"""
+    blob = f'{{-# dialect_resources: {{ builtin: {{ w: "0x40000000{values.tobytes().hex()}" }} }} #-}}'
+    assert (load_text(tmp_path, text + blob).evaluate({})["output0"] == values).all()
+    with pytest.raises(InvalidModel, match="lacks the resource w"):
+        load_text(tmp_path, text)
