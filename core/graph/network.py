@@ -44,6 +44,5 @@ class Survey:
     signature: Signature | None
     ops: Mapping[str, int]
     parameters: int | None
-    multiply_adds: int | None
     unsupported: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

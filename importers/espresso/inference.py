@@ -29,7 +29,6 @@ class LayerReport:
     error: Error | None = None
     assumptions: list[str] = field(default_factory=list)
     parameters: int = 0
-    multiply_adds: int | None = None
 
 
 class ShapeInference:
@@ -66,7 +65,7 @@ class ShapeInference:
         settings = self._source.preprocessing.get(name)
         if settings is None:
             return
-        report = LayerReport(Entry(PREPROCESS, name, (), (name,), {}), multiply_adds=0)
+        report = LayerReport(Entry(PREPROCESS, name, (), (name,), {}))
         self.reports.append(report)
         try:
             bias = _channel_biases(settings, colours, self.blobs[name], report)
@@ -91,7 +90,6 @@ class ShapeInference:
             with blaming(entry), np.errstate(all="ignore"):
                 result = self._apply_rule(layer)
                 self._add_result(entry, bottoms, result)
-            report.multiply_adds = result.multiply_adds
         except ShapesUnknown:
             self._assume_recorded(entry)
         except Error as error:

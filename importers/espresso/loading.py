@@ -33,7 +33,7 @@ def survey(path: Path, options: LoadOptions) -> Survey:
     net = folder.locate(path)
     if net.is_dir():
         stages = Counter(stage.type_name for stage in folder.stages(net))
-        return Survey("Core ML pipeline", "", None, stages, None, None, notes=tuple(_stage_notes(net)))
+        return Survey("Core ML pipeline", "", None, stages, None, notes=tuple(_stage_notes(net)))
     return Analysis(read_source(net), options).survey(options.outputs)
 
 
@@ -78,14 +78,12 @@ class Analysis:
     def survey(self, outputs: Sequence[str]) -> Survey:
         graph, reports, unsupported, missing, notes = self._select(outputs)
         has_shapes = all(name in graph.types for name in (*graph.inputs, *graph.outputs))
-        counts = [report.multiply_adds for report in reports if report.multiply_adds is not None]
         return Survey(
             "Espresso",
             str(self._source.version),
             signature_of(self._source, graph, notes) if has_shapes else None,
             Counter(entry.type for entry in self._source.entries),
             sum(report.parameters for report in reports),
-            sum(counts) if len(counts) == len(reports) else None,
             tuple(unsupported),
             (*missing, *notes),
         )

@@ -17,7 +17,7 @@ from .assemble import assemble
 from .interface import OpenDimension, input_shapes, signature_of
 from .read import files
 from .read.document import Document
-from .statistics import multiply_adds, parameters, surplus_notes, unsupported_parts
+from .statistics import parameters, surplus_notes, unsupported_parts
 from .upgrade.doubles import fold_doubles
 
 Result = TypeVar("Result")
@@ -80,11 +80,11 @@ def _assembled(document: Document, options: LoadOptions) -> Assembled:
 def survey_document(document: Document, options: LoadOptions) -> Survey:
     unsupported, notes = _unsupported_after_folding(document), []
     ops = Counter(operator.op for operator in document.operators() if not operator.op.startswith("CONST"))
-    signature = work = None
+    signature = None
     if not unsupported:
         try:
             network = _assembled(document, options).network(options.outputs)
-            signature, work = network.signature, multiply_adds(network.graph)
+            signature = network.signature
         except Unsupported as error:
             unsupported.append(str(error))
         except OpenDimension as error:
@@ -95,7 +95,6 @@ def survey_document(document: Document, options: LoadOptions) -> Survey:
         signature,
         dict(ops),
         parameters(document),
-        work,
         tuple(unsupported),
         tuple(notes),
     )

@@ -1,12 +1,12 @@
-"""What a graph is made of: what lowerdeck lacks, and how much there is to store and to compute."""
+"""What a graph is made of: what lowerdeck lacks, and how much there is to store."""
 
 import math
 
-from ...core.graph import DType, Graph, InvalidModel, Node
+from ...core.graph import DType, InvalidModel
 from .assemble import STRUCTURAL_OPS
 from .read.document import Document, Operator
 from .read.layouts import Generation, enums
-from .rules.operators import CONVOLUTIONS, TYPE_RULES
+from .rules.operators import TYPE_RULES
 from .upgrade import RETIRED_OPS
 
 
@@ -50,18 +50,3 @@ def surplus_notes(document: Document) -> tuple[str, ...]:
 def parameters(document: Document) -> int:
     tensors = (tensor for _, tensor in document.tensors() if tensor.read and tensor.dtype is not DType.SHAPE)
     return sum(math.prod(size or 1 for size in tensor.shape or ()) for tensor in tensors)
-
-
-def multiply_adds(graph: Graph) -> int:
-    """Those of convolutions and MATMUL. Every subgraph counts once."""
-    return sum(_multiply_adds(node, graph) for node in graph.nodes)
-
-
-def _multiply_adds(node: Node, graph: Graph) -> int:
-    if node.op not in CONVOLUTIONS and node.op != "MATMUL":
-        return sum(multiply_adds(value) for value in node.attributes.values() if isinstance(value, Graph))
-    x, weight, result = (graph.types[name] for name in (*node.inputs[:2], node.outputs[0]))
-    if node.op == "MATMUL":
-        return result.size * x.shape[-1]
-    image = x if node.op == "TRANSPOSE_CONV2D" else result
-    return math.prod(image.shape[:-1]) * weight.size

@@ -41,7 +41,7 @@ def inner_product(layer: Layer) -> Result:
     wanted = 1 if is_lookup else inputs
     if width != wanted:
         raise InvalidModel(f"takes rows of {wanted}, but its input {list(x.shape)} has rows of {width}")
-    return Result([shape], attributes, 0 if is_lookup else x.size * outputs)
+    return Result([shape], attributes)
 
 
 def batch_matmul(layer: Layer) -> Result:
@@ -55,7 +55,7 @@ def batch_matmul(layer: Layer) -> Result:
     if depth != b_depth:
         raise InvalidModel(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
     shape = with_rank((*broadcast([a.dims[:H], b.dims[:H]]), rows, columns), max(a.rank, b.rank))
-    return Result([shape], {"transposed": transposed}, math.prod(shape) * depth)
+    return Result([shape], {"transposed": transposed})
 
 
 def rnn_arch(layer: Layer) -> Result:
@@ -85,13 +85,12 @@ def rnn_arch(layer: Layer) -> Result:
         "all_steps": layer.flag("encoder_output_sequence"),
     }
     x, *states = layer.inputs(1, 1 + 2 * len(suffixes))
-    steps, batch = _check_sequence(x, states, width, hidden)
+    steps, _ = _check_sequence(x, states, width, hidden)
     if clip < steps:
         layer.assume(GUESS, "cell_clip_threshold clamps the LSTM's cell state")
     y = x.resized({SEQ: steps if attributes["all_steps"] else 1, K: hidden * len(suffixes)})
     shapes = [y] + [x.resized({SEQ: 1, K: hidden})] * 2 * len(suffixes)
-    multiply_adds = steps * batch * len(suffixes) * 4 * hidden * (width + hidden)
-    return Result(shapes[: max(len(layer.entry.tops), 1)], attributes, multiply_adds)
+    return Result(shapes[: max(len(layer.entry.tops), 1)], attributes)
 
 
 def _refuse_other_cells(layer: Layer) -> None:

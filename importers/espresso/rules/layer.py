@@ -70,7 +70,6 @@ class Result:
 
     shapes: Sequence[Shape]
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    multiply_adds: int = 0
     # How many of the layer's inputs the node reads, if not all.
     inputs_read: int | None = None
     # The one output's contents, for a layer that needs no node.

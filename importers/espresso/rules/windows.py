@@ -113,8 +113,7 @@ def convolution(layer: Layer) -> Result:
     height, width = (window.positions(size) for window, size in zip(windows, x.dims[H:]))
     shape = x.resized({K: channels, H: height, W: width})
     padding = tuple(window.padding(size) for window, size in zip(windows, x.dims[H:]))
-    multiply_adds = math.prod(shape) // channels * attributes["weights"].size
-    return Result([shape], attributes | {"padding": padding}, multiply_adds)
+    return Result([shape], attributes | {"padding": padding})
 
 
 def deconvolution(layer: Layer) -> Result:
@@ -128,8 +127,7 @@ def deconvolution(layer: Layer) -> Result:
     if any(window.is_same and window.span > window.stride for window in windows):
         layer.assume(GUESS, "a SAME deconvolution crops as a SAME convolution pads")
     shape = x.resized({K: channels, H: sizes[0], W: sizes[1]})
-    multiply_adds = x.size // x.dims[K] * attributes["weights"].size
-    return Result([shape], attributes | {"start": starts, "size": sizes}, multiply_adds)
+    return Result([shape], attributes | {"start": starts, "size": sizes})
 
 
 def _deconvolved(window: _Window, size: int, default_size: int, stated: int) -> tuple[int, int]:
