@@ -1,1 +1,1 @@
-"""Model files to validated graphs, and graphs to MLIR. Only the emitters import the compiler."""
+"""Model files to validated graphs, and graphs to MLIR. Only emitting, and reading MLIR, need the compiler."""

@@ -74,7 +74,7 @@ class Jitter:
             result = values + reach * noise
             if np.abs(result).max() <= largest and size.max() <= largest:
                 return result
-            # An error makes no infinity, and undoes none.
+            # An error never turns a finite value into an infinity, nor the reverse.
             return np.where((size <= largest) & np.isfinite(reach), result.clip(-largest, largest), values)
 
         return in_blocks(moved, exact, 0 if error is None else error)
@@ -85,7 +85,7 @@ class Jitter:
         return slack * _EXAGGERATION[dtype] * unit_roundoff(dtype)
 
     def sigmoid_error(self, y: Any, x: Any) -> Any:
-        """That of its exponential, or the absolute one of a rational approximation, as in ONNX Runtime."""
+        """An exponential's error, or the absolute error of a rational approximation like ONNX Runtime's."""
         relative = self.step() * (1 + np.abs(x) * (1 - y) / 4)
         return np.maximum(y * relative, np.minimum(y * _WORST_SIGMOID, 2 * unit_roundoff(DType.FP32)))
 
@@ -97,7 +97,7 @@ class Jitter:
         accumulator: DType = DType.FP32,
         product: DType | None = None,
     ) -> np.ndarray:
-        """Of a sum in any order. `magnitude` is the sum of the terms' absolute values, as in TOSA's bounds.
+        """The error of a sum in any order. `magnitude` sums the terms' absolute values, as in TOSA's bounds.
 
         Each addition rounds a partial sum. Where signs are mixed those wander, and the errors come to half a
         rounding of `magnitude`. Where they head for `total`, the errors grow as the root of their number.

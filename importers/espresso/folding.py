@@ -1,4 +1,4 @@
-"""Running light layers on constants, for shapes that a network computes and to spare the compiler.
+"""Constant folding of cheap layers. It finds the shapes that a network computes, and spares the compiler.
 
 The oracle does not use this, so a cross-check covers it.
 """
@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray, float, float], np.ndarray]] = {
 
 
 def fold(node: Node, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-    """The node's results in any shape of the right size, or None if it is not a light one."""
+    """The node's results in any shape of the right size, or None if its operation is not folded."""
     with np.errstate(all="ignore"):
         results = _fold(node, [x.reshape(five_axes(x.shape)) for x in inputs])
         return None if results is None else [np.asarray(result, np.float32) for result in results]

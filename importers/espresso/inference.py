@@ -17,7 +17,7 @@ from .read.weights import RandomWeights, Weights
 from .rules import CONTROL_FLOW, PREPROCESS, RULES
 from .rules.layer import GUESS, Blob, Layer, Result, ShapesUnknown
 
-# Enough for any arithmetic on shapes.
+# Values are tracked for blobs up to this size, which is enough for any arithmetic on shapes.
 _MAX_KNOWN_VALUES = 64
 
 
@@ -138,7 +138,7 @@ class ShapeInference:
             self._magnitudes.add_node(node)
 
     def _reconciled(self, name: str, shape: Shape) -> Shape:
-        """Sizes must be Apple's. So is the rank, on which legacy and exact-rank layers disagree."""
+        """Checks the sizes against the .shape file, and takes the rank from there."""
         check_shape(shape)
         recorded = self._source.recorded.get(name)
         if recorded is None:

@@ -47,7 +47,7 @@ class _Ranges:
         return int(low), int(high)
 
     def narrow(self, name: str, low: float, high: float) -> None:
-        """A wish that contradicts an earlier one is dropped."""
+        """A range that contradicts an earlier one is dropped."""
         dtype = self.dtype(name)
         if not dtype.is_float:
             low, high = math.ceil(low), math.floor(high)
@@ -156,7 +156,7 @@ def _rescale(ranges: _Ranges, node: Node) -> None:
     ranges.narrow(shift, bits + 1, bits + 6)
     least_shift = max((ranges.span(shift) or (bits + 1,))[0], 2)
     largest = max((ranges.span(multiplier) or (0, 2 ** (bits - 1)))[1], 1)
-    # What stays defined, and for wide inputs what does not saturate most results.
+    # The range keeps the result defined. For wide inputs it also keeps most results from saturating.
     bound = 2 ** (least_shift - 1) - 1 if node.attributes["scale32"] else (2**30 << least_shift) // largest
     result = ranges.dtype(node.outputs[0])
     if ranges.dtype(x) in _WIDE or result in _WIDE:

@@ -26,7 +26,7 @@ State = dict[str, np.ndarray]
 @dataclass
 class _Call:
     variables: State
-    # For all loops together, since nested ones would multiply their limits.
+    # All loops share one budget, since nested ones would multiply their limits.
     iterations_left: int
     jitter: Jitter | None
 
@@ -44,7 +44,7 @@ def evaluate(
         results = _run(graph, arguments, _Call(variables, LOOP_ITERATIONS.value, jitter))
     if state is not None:
         state.update(variables)
-    # Copies, since a result may be a view of an input, a constant or a variable.
+    # Results are copied, since one may be a view of an input, a constant or a variable.
     return {name: np.array(result, order="C") for name, result in zip(graph.outputs, results)}
 
 

@@ -12,7 +12,7 @@ Operators = dict[str, Callable[..., Any]]
 
 
 class Types(NamedTuple):
-    """What widening hides from an operator."""
+    """The declared types, which an operator cannot tell from its widened operands."""
 
     # The element type of the first operand.
     source: DType
@@ -66,7 +66,7 @@ def narrowed(wide: Any, to: TensorType) -> Array:
 
 
 def _rounded_to_odd(wide: Array) -> Array:
-    """ml_dtypes rounds by way of float32. This float32 rounds on as the float64 would have."""
+    """ml_dtypes rounds by way of float32, so this picks a float32 that avoids double rounding."""
     single = wide.astype(np.float32)
     is_even = single.view(np.uint32) & 1 == 0
     towards = np.where(wide > single, np.float32(np.inf), np.float32(-np.inf))
@@ -82,7 +82,7 @@ def smaller(nan_mode: str) -> np.ufunc:
 
 
 def less_zero_point(x: Array, zero_point: Array, dtype: DType) -> Array:
-    """A zero point that arrives at run time has escaped the importer's check."""
+    """The importer checks only constant zero points, so those that arrive at run time are checked here."""
     if dtype is DType.INT8:
         return x - zero_point[0]
     require(zero_point == 0, zero_point, f"a zero point is {{}}, but that of {dtype} must be 0")

@@ -21,7 +21,7 @@ class Application(NamedTuple):
     attributes: Mapping[str, Any]
 
     def on(self, *operands: Array) -> Any:
-        """With its first operands replaced."""
+        """The operator's result, with its first operands replaced by these."""
         rest = self.operands[len(operands) :]
         return self.operator(*operands, *rest, types=self.types, **self.attributes)
 

@@ -45,7 +45,7 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "transpose": movement.transpose,
     "resize": windows.resize,
 }
-# A larger result of constants is cheaper to compute than to store.
+# A layer on constants is not folded if its result is larger: that would cost more to store than to compute.
 _MAX_FOLDED_ELEMENTS = 1 << 22
 
 

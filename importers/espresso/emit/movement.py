@@ -56,7 +56,7 @@ def gather(ops: Ops, x: View, indices: View, *, axis: int, allows_negative: bool
 
 
 def scatter(ops: Ops, x: View, indices: View, updates: View, *, axis: int, allows_negative: bool) -> View:
-    """Each row looks for the last update that names it, since TOSA's SCATTER forbids a repeated index."""
+    """Each row gathers the last update with its index, since TOSA's SCATTER forbids a repeated index."""
     size, count = x.dims[axis], indices.size
     outer, inner = math.prod(x.dims[:axis]), math.prod(x.dims[axis + 1 :])
     named = ops.reshape(index_vector(ops, indices, size, allows_negative), (1, count))

@@ -48,7 +48,7 @@ RULES = {
     "upsample": Rule("resize", windows.upsample),
 }
 CONTROL_FLOW = ("cf_end", "cf_if", "cf_jump", "cf_loop", "phi_virtual")
-# The one node that is no layer: an image input's scale and bias.
+# This operation comes from no layer. It applies an image input's scale and bias.
 PREPROCESS = "preprocess"
 # These operations only move values.
 MOVES = ("concat", "copy", "reshape", "slice", "transpose")

@@ -1,4 +1,4 @@
-"""What a rule is given to work with, and what it answers."""
+"""The argument and the result of a layer's rule."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -128,7 +128,7 @@ class Layer:
         return self.choice(key, {0: False, 1: True}, default)
 
     def only(self, **known: float) -> None:
-        """Keys that are understood at one value alone."""
+        """Refuses the layer if one of these keys has another value."""
         for key, value in known.items():
             if self._value(key, value) != value:
                 raise Unsupported(f"{key} {self.entry.fields[key]!r} is not supported (only {value})")

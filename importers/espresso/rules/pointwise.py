@@ -47,7 +47,7 @@ _REPORTED_OPERATIONS = (2, 3, 24)
 _UNRELIABLE_OPERATIONS = (101, 105, 106, 107, 117, 118)
 
 _REDUCED_AXES = {1: (W,), 4: (K,)}
-# The two known values look like bits. Others are taken so only where Apple's shapes will confirm it.
+# The two known values look like a bit mask. Others are read as one only if the .shape file can confirm it.
 _GUESSED_AXES = {2: (H,), 3: (H, W), 5: (K, W), 6: (K, H), 7: (K, H, W)}
 
 

@@ -187,7 +187,7 @@ def upsample(layer: Layer) -> Result:
     factors = [layer.integer(f"scaling_factor_{axis}", least=1) for axis in "yx"]
     is_bilinear = layer.choice("mode", {0: False, 1: True}, 0)
     align_corners = layer.flag("align_corners")
-    # Compilers from before the key knew only the legacy grid.
+    # Versions of Apple's compiler that do not write align_corners know only the legacy grid.
     is_legacy = layer.flag("is_legacy_mode", not layer.has("align_corners"))
     if not is_bilinear:
         grid = "nearest"

@@ -31,7 +31,7 @@ def lacks_only_identifier(head: bytes) -> bool:
 
 
 def candidate_generations(content: bytes) -> list[Generation]:
-    """The likeliest first. There are two only where one stamp covers two layouts."""
+    """The generations to try, the likeliest first. There are two only where one stamp covers two layouts."""
     buffer = FlatBuffer(content)
     root = buffer.follow(0)
     version = buffer.slot(root, _VERSION)
@@ -105,7 +105,7 @@ def _before_regions(buffer: FlatBuffer, blocks: list[int]) -> Generation:
 
 
 def _has_wide_entries(buffer: FlatBuffer, table: int) -> bool:
-    """Whether TABLE's entries are 32 bits each. Read that way, a real 16-bit table leaves 16 bits."""
+    """Whether TABLE's entries are 32 bits each. A 16-bit table, read as i32, has values outside i16."""
     position = buffer.slot(table, 0)
     try:
         entries = np.empty(0) if position is None else buffer.numbers(position, "i32")

@@ -44,7 +44,7 @@ def decode_repeated(data: np.ndarray, generation: Generation, shape: Shape, dtyp
     size = (math.prod(shape) * _stored_bits(dtype, generation) + 7) // 8
     copies = copies_in(data, generation, shape, dtype)
     value = decode(data[:size] if copies > 1 else data, generation, shape, dtype)
-    # Values for a few channels fit where the padding should be.
+    # The values of a few channels can pass the length check, since they fit in the padding.
     if not copies and value.size == 1:
         raise InvalidModel(f"{dtype}{list(shape)} is one value, but its {len(data)} bytes hold several")
     return value

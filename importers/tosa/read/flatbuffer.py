@@ -21,7 +21,7 @@ class FlatBuffer:
     def __init__(self, content: bytes) -> None:
         self.content = content
         self._strings: dict[int, str] = {}
-        # Offsets may point at the same data many times over. An honest file is read a few times at most.
+        # Offsets may point at the same data many times over. A valid file's bytes are read only a few times.
         self._allowance = 16 * len(content) + 4096
 
     def scalar(self, position: int, field_type: str) -> Any:

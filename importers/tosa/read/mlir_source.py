@@ -58,7 +58,7 @@ def _parse(source: str | bytes) -> tuple[ir.Module, bool]:
 
 
 def _progress(failure: str) -> tuple[bool, int]:
-    """The reading that got further was the right one. Ops are verified only once all the syntax is read."""
+    """How far a failed parse got. Ops are verified only after all the syntax has been read."""
     line = re.match(r"line (\d+)", failure)
     return "' op " in failure and "invalid properties" not in failure, int(line[1]) if line else 0
 

@@ -14,7 +14,7 @@ from ..read.document import Tensor
 from ..rules.operators import CONVOLUTIONS, LAYOUT_OPS
 from .step import Pending
 
-# Their results do not depend on whether the bits are signed, or their own upgrade step sees to it.
+# These ops give the same bits for signed and unsigned values, or have an upgrade step of their own.
 _SIGN_AWARE = LAYOUT_OPS | {"RESCALE", "CAST", "GATHER", "SCATTER", "SELECT", "DIM"}
 _BITWISE = {"BITWISE_AND", "BITWISE_NOT", "BITWISE_OR", "BITWISE_XOR"}
 _ON_BITS = _BITWISE | {"LOGICAL_LEFT_SHIFT", "LOGICAL_RIGHT_SHIFT"}
