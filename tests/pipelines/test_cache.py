@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,7 @@ import lowerdeck
 from lowerdeck.pipelines import cache
 from lowerdeck.pipelines.iree.run import IreeJob
 from support.compiling import compile_with, content_of
-from support.environment import EXAMPLES
+from support.environment import EXAMPLES, ROOT
 from support.tools import command
 
 A, B, C = (letter * 64 for letter in "abc")
@@ -42,6 +43,13 @@ def test_dumps_and_flags_pass_the_cache_by(tmp_path):
     assert list((tmp_path / "ir/iree").glob("*.vm.mlir"))
     with pytest.raises(lowerdeck.Error, match="--no-such-flag"):
         compile_with(model, "cpu", iree_flags=("--no-such-flag",))
+
+
+def test_the_key_covers_the_source_of_the_passes_and_of_all_that_they_may_import(monkeypatch):
+    read = set()
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path.resolve()) or b"")
+    cache._toolchain_digest.__wrapped__()
+    assert read == {path for folder in ("core", "pipelines") for path in (ROOT / folder).rglob("*.py")}
 
 
 def test_an_entry_under_another_name_is_not_taken(folder):
