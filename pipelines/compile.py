@@ -13,12 +13,13 @@ from ..core.system.processes import tool_sandbox
 from ..core.targets import BuildInfo, CompileOptions, Target
 from . import cache
 from .analysis.work import module_multiply_adds
+from .composites import cpu_kernels, gpu_rules
 from .cpu.generate import generate_kernels
 from .cpu.isa import ISAS, Isa
+from .cpu.rewrites import prepare_for_kernels
 from .gpu.fitting import declare_device, emulate_f16, refuse_missing_types
 from .gpu.generic.generate import generate_shaders
-from .gpu.kernels.lstm import replace_lstms
-from .gpu.shader import Shelf
+from .gpu.shader import Shaders
 from .ir.ops import operations
 from .ir.tensors import RESHAPES
 from .iree.flags import iree_flags
@@ -28,7 +29,7 @@ from .iree.run import IreeJob
 from .passes.add_destination_entry import add_destination_entry
 from .passes.choose_storage import choose_storage
 from .passes.expand_scatter import expand_scatter
-from .passes.fold_constants import fold_constants
+from .passes.fold_constants import fold_around_weights, fold_constants
 from .passes.isolate_segments import isolate_segments
 from .passes.lower_contractions import lower_contractions
 from .passes.lower_control_flow import lower_control_flow
@@ -36,6 +37,8 @@ from .passes.lower_fourier import lower_fourier
 from .passes.lower_layout import lower_layout
 from .passes.lower_pointwise import lower_pointwise
 from .passes.lower_reductions import lower_reductions
+from .passes.raise_element_rules import raise_element_rules
+from .passes.replace_composites import replace_composites
 from .passes.split_long_sums import split_long_sums
 
 # A pass gets what is known of the artifact so far. One that learns more returns it.
@@ -56,7 +59,15 @@ def _if(condition: object, run: Pass) -> Pass | None:
     return run if condition else None
 
 
-_PREPARATION = _plain(fold_constants, expand_scatter)
+def _preparation(keeps_weights_narrow: bool) -> dict[str, Pass]:
+    fold = fold_around_weights if keeps_weights_narrow else fold_constants
+    return {
+        **_plain(raise_element_rules),
+        "fold-constants": lambda module, _: fold(module),
+        **_plain(expand_scatter),
+    }
+
+
 _LOWERING = _plain(
     lower_contractions,
     lower_reductions,
@@ -71,9 +82,12 @@ _LOWERING = _plain(
 def _cpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | None]:
     isa = kernel_isa(target, options)
     return {
-        **_PREPARATION,
+        **_preparation(keeps_weights_narrow=isa is not None),
+        **(_plain(prepare_for_kernels) if isa else {}),
         "generate-kernels": (
-            (lambda module, build: generate_kernels(module, build, isa, options.profile)) if isa else None
+            (lambda module, build: generate_kernels(module, build, isa, cpu_kernels(), options.profile))
+            if isa
+            else None
         ),
         **_LOWERING,
         **_plain(choose_storage, isolate_segments),
@@ -85,16 +99,18 @@ def _cpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | Non
 def _gpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | None]:
     """Untuned, each thread computes one element, an LSTM is a loop of dispatches, and tensor cores rest."""
     assert target.gpu
-    shelf, has_f16 = Shelf(target.gpu), "float16" in target.gpu.features
+    shaders, has_f16 = Shaders(target.gpu), "float16" in target.gpu.features
     return {
-        **_PREPARATION,
-        "replace-lstms": _if(options.kernels, lambda module, _: replace_lstms(module, shelf)),
+        **_preparation(keeps_weights_narrow=False),
+        "replace-composites": _if(
+            options.kernels, lambda module, _: replace_composites(module, gpu_rules(shaders))
+        ),
         **_LOWERING,
         "emulate-f16": _if(not has_f16, lambda module, _: emulate_f16(module)),
         "choose-storage": lambda module, _: choose_storage(module, has_f16=has_f16),
         "refuse-missing-types": lambda module, _: refuse_missing_types(module, target),
-        "generate-shaders": lambda module, _: generate_shaders(module, shelf, options.kernels),
-        "declare-device": lambda module, build: declare_device(module, build, shelf.longest_loop),
+        "generate-shaders": lambda module, _: generate_shaders(module, shaders, options.kernels),
+        "declare-device": lambda module, build: declare_device(module, build, shaders.longest_loop),
         **_plain(isolate_segments),
         "describe-artifact": describe_artifact,
     }

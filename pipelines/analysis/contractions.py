@@ -2,20 +2,24 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from iree.compiler import ir
 
-from ...core.graph import DType, TensorType
-from ..cpu.epilogue.rescale import Bounds
-from ..ir import tensors
+from ...core.graph import DType
 from ..ir.constants import constant_value
 from ..ir.control import ceil_div, strides_of
 from ..ir.ops import Op, producer, type_of
 from .fusion import KERNEL_DTYPES
+from .weights import Weights, weights_of
 from .windows import Axis, padding_is_wasteful, window_axes
 
+DENSE_OPS = ("tosa.conv2d", "tosa.conv3d", "tosa.matmul", "tosa.transpose_conv2d")
 _MOST_PHASES = 64
+
+# The least and the greatest value of an integer.
+Bounds = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,10 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Spread:
-    """One axis of a transposed convolution: position `j` in phase `p` is output `j*phases + p + first`."""
+class Phases:
+    """One axis of a transposed convolution: position `j` in phase `p` is output `j*count + p + first`."""
 
-    phases: int
+    count: int
     first: int
     outputs: int
     taps: int
@@ -47,10 +51,10 @@ class Contraction:
     window: tuple[Axis, ...]
     channels: int
     filters: int
-    # Less their zero point; None where they come at run time.
-    weights: np.ndarray | None
+    # None where they come at run time.
+    weights: Weights | None
     bias: np.ndarray | None
-    spread: tuple[Spread, ...] = ()
+    phases: tuple[Phases, ...] = ()
 
     @property
     def is_float(self) -> bool:
@@ -59,134 +63,128 @@ class Contraction:
     @property
     def weight_sets(self) -> int:
         """A batched MATMUL has one for each batch, a transposed convolution one for each phase."""
-        return self.batch if self.op.name == "tosa.matmul" else math.prod(axis.phases for axis in self.spread)
+        return self.batch if self.op.name == "tosa.matmul" else self.phase_count
+
+    @property
+    def phase_count(self) -> int:
+        return math.prod(axis.count for axis in self.phases)
 
     def arrange(self, weights: np.ndarray, absent: int = 0) -> np.ndarray:
         """Anything shaped as the op's weights, as [sets, *taps, channels, filters]."""
         if self.op.name == "tosa.matmul":
             return weights[:, None]
         weights = np.moveaxis(weights, 0, -1)
-        if not self.spread:
+        if not self.phases:
             return weights.reshape(1, *(axis.taps for axis in self.window), self.channels, self.filters)
-        (rows, columns), (height, width) = self.spread, self.window
+        (rows, columns), (height, width) = self.phases, self.window
         missing = [
-            (0, axis.taps * spread.phases - spread.taps) for axis, spread in zip(self.window, self.spread)
+            (0, axis.taps * phases.count - phases.taps) for axis, phases in zip(self.window, self.phases)
         ]
         padded = np.pad(weights, [*missing, (0, 0), (0, 0)], constant_values=absent)
-        split = padded.reshape(height.taps, rows.phases, width.taps, columns.phases, *weights.shape[2:])
+        split = padded.reshape(height.taps, rows.count, width.taps, columns.count, *weights.shape[2:])
         return (
             split[::-1, :, ::-1]
             .transpose(1, 3, 0, 2, 4, 5)
             .reshape(-1, height.taps, width.taps, *weights.shape[2:])
         )
 
+    @property
+    def operands(self) -> list[ir.Value]:
+        """What a kernel reads, in place of the op's own operands."""
+        weights = [self.op.operands[1]] if self.weights is None else []
+        return [self.source.value, *weights, *self.op.operands[2:]]
+
+    @cached_property
     def largest_sum(self) -> int:
         """A bound on the size of any partial sum of integer products."""
-        op = self.op
-        low, high = op.input.dtype.range
-        terms = type_of(op.operands[1]).size // self.filters
+        low, high = self.op.input.dtype.range
         if self.weights is None:
-            weight_total = terms * (1 << type_of(op.operands[1]).dtype.bits)
-        elif op.name == "tosa.depthwise_conv2d":
-            weight_total = int(np.abs(self.weights).sum((0, 1)).max())
+            weights = type_of(self.op.operands[1])
+            weight_total = weights.size // self.filters << weights.dtype.bits
         else:
-            weight_total = int(
-                np.abs(self.arrange(self.weights)).reshape(self.weight_sets, -1, self.filters).sum(1).max()
-            )
+            # Read as unsigned, the magnitude of the least integer is right too.
+            sizes = np.abs(self.weights.values).view(f"u{self.weights.values.itemsize}")
+            sizes = self.arrange(sizes) if self.op.name in DENSE_OPS else sizes
+            weight_total = int(sizes.reshape(self.weight_sets, -1, self.filters).sum(1, np.int64).max())
         return weight_total * max(high - self.zero_point, self.zero_point - low)
 
     def bounds(self) -> Bounds | None:
         if self.is_float or self.bias is None:
             return None
-        reach = self.largest_sum()
+        reach = self.largest_sum
         return int(self.bias.min()) - reach, int(self.bias.max()) + reach
 
 
 def describe(op: Op) -> Contraction | None:
-    """None for what only the portable path takes: run-time zero points, bf16, fp8, and vast padding."""
+    """None for other ops, run-time zero points, bf16 and fp8 activations, and vast padding."""
+    if op.name not in (*DENSE_OPS, "tosa.depthwise_conv2d"):
+        return None
     is_matmul = op.name == "tosa.matmul"
     zero_points = [0, 0] if op.input.dtype.is_float else [op.scalar(-2), op.scalar(-1)]
-    weights, weight_type = op.constant(1), type_of(op.operands[1]).dtype
+    weights, weight_type = weights_of(op.operands[1]), type_of(op.operands[1]).dtype
     if None in zero_points or not {op.input.dtype, op.output.dtype} <= KERNEL_DTYPES - {DType.INT64}:
         return None
     if weight_type not in KERNEL_DTYPES and (weights is None or weight_type is not DType.INT4):
         return None
-    if weights is not None:
-        weights = (
-            weights.astype(np.float32) if weight_type.is_float else weights.astype(np.int32) - zero_points[1]
-        )
+    weights = weights and weights.less(zero_points[1])
     batch, *_, channels = op.input.shape
     filters = op.output.shape[-1]
     bias = np.zeros(1, op.output.dtype.numpy) if is_matmul else constant_value(op.operands[2])
     whole = Source(op.operands[0], tuple(strides_of(op.input.shape)[:-1]))
     rows = op.input.shape[1]
     window = (Axis(rows, rows),) if is_matmul else tuple(window_axes(op))
-    found = Contraction(
+    conv = Contraction(
         op, whole, zero_points[0], batch, window, channels, filters, weights, _for_each(bias, filters)
     )
     if op.name == "tosa.transpose_conv2d":
-        return _in_phases(found)
+        return _in_phases(conv)
     if padding_is_wasteful(window):
         return None
-    return found if is_matmul else _through_producer(found)
+    return conv if is_matmul else _through_producer(conv)
 
 
 def _for_each(bias: np.ndarray | None, filters: int) -> np.ndarray | None:
     return None if bias is None else np.broadcast_to(bias, filters)
 
 
-def _through_producer(found: Contraction) -> Contraction:
-    before = producer(found.source.value)
+def _through_producer(conv: Contraction) -> Contraction:
+    before = producer(conv.source.value)
     if before is None or before.name not in ("tosa.slice", "tosa.pad"):
-        return found
-    if (before.input.shape[0], before.input.shape[-1]) != (found.batch, found.channels):
-        return found
+        return conv
+    if (before.input.shape[0], before.input.shape[-1]) != (conv.batch, conv.channels):
+        return conv
     source = Source(before.operands[0], tuple(strides_of(before.input.shape)[:-1]))
     if before.name == "tosa.slice":
         offset = sum(start * stride for start, stride in zip(before.sizes(1), source.strides))
-        return replace(found, source=replace(source, offset=offset))
-    if before.scalar(2) != found.zero_point:
-        return found
-    added = zip(found.window, before.input.shape[1:], before.sizes(1)[2::2])
+        return replace(conv, source=replace(source, offset=offset))
+    if before.scalar(2) != conv.zero_point:
+        return conv
+    added = zip(conv.window, before.input.shape[1:], before.sizes(1)[2::2])
     window = tuple(replace(axis, size=size, before=axis.before + extra) for axis, size, extra in added)
-    return replace(found, source=source, window=window)
+    return replace(conv, source=source, window=window)
 
 
-def _in_phases(found: Contraction) -> Contraction | None:
+def _in_phases(conv: Contraction) -> Contraction | None:
     """The outputs that lie a stride apart meet the same taps, so each such phase is a plain convolution."""
-    if math.prod(axis.stride for axis in found.window) > _MOST_PHASES:
+    if math.prod(axis.stride for axis in conv.window) > _MOST_PHASES:
         return None
-    window, spread = [], []
-    for axis in found.window:
+    window, phases = [], []
+    for axis in conv.window:
         taps = ceil_div(axis.taps, axis.stride)
         first, last = -axis.before // axis.stride, (axis.outputs - 1 - axis.before) // axis.stride
         window.append(Axis(axis.size, last - first + 1, taps, before=taps - 1 - first))
-        spread.append(Spread(axis.stride, first * axis.stride + axis.before, axis.outputs, axis.taps))
-    return replace(found, window=tuple(window), spread=tuple(spread))
+        phases.append(Phases(axis.stride, first * axis.stride + axis.before, axis.outputs, axis.taps))
+    return replace(conv, window=tuple(window), phases=tuple(phases))
 
 
-def flattened(found: Contraction) -> Contraction:
+def flattened(conv: Contraction) -> Contraction:
     """A pointwise convolution of a whole tensor is one long row of pixels."""
-    sizes = [found.batch, *(axis.size for axis in found.window), found.channels]
-    is_pointwise = all(axis == Axis(axis.size, axis.size, dilation=axis.dilation) for axis in found.window)
-    if not is_pointwise or found.spread or found.weight_sets > 1:
-        return found
-    if found.source.strides != tuple(strides_of(sizes)[:-1]):
-        return found
+    sizes = [conv.batch, *(axis.size for axis in conv.window), conv.channels]
+    is_pointwise = all(axis == Axis(axis.size, axis.size, dilation=axis.dilation) for axis in conv.window)
+    if not is_pointwise or conv.phases or conv.weight_sets > 1:
+        return conv
+    if conv.source.strides != tuple(strides_of(sizes)[:-1]):
+        return conv
     pixels = math.prod(sizes[:-1])
-    source = replace(found.source, strides=(0, found.channels))
-    return replace(found, source=source, batch=1, window=(Axis(pixels, pixels),))
-
-
-def with_repeated_channels(found: Contraction) -> Contraction:
-    """With a channel multiplier, a portable broadcast first gives each filter a channel of its own."""
-    whole = type_of(found.source.value)
-    copies = found.filters // found.channels
-    if copies == 1:
-        return found
-    column = tensors.reshape(found.source.value, (whole.size, 1))
-    repeated = tensors.pointwise(TensorType((whole.size, copies), whole.dtype), [column], lambda x: x)
-    strides = tuple(stride * copies for stride in found.source.strides)
-    return replace(
-        found, source=Source(repeated, strides, found.source.offset * copies), channels=found.filters
-    )
+    source = replace(conv.source, strides=(0, conv.channels))
+    return replace(conv, source=source, batch=1, window=(Axis(pixels, pixels),))

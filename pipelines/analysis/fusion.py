@@ -1,20 +1,24 @@
 """Choosing which ops share a kernel.
 
 A kernel walks a grid of rows and channels. At most one op, the head, makes values there from its inputs in
-memory: a convolution, a pool. The rest work in registers: pointwise ops, reshapes, and reductions of a row.
+memory: a convolution, a pool. The rest, the epilogue, work in registers: pointwise ops, reshapes, and
+reductions of a row.
 """
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 
 from iree.compiler import ir
 
 from ...core.graph import DType
 from ..arithmetic.pointwise import RULES
 from ..ir.constants import is_constant
-from ..ir.ops import Op, type_of, users
+from ..ir.ops import GRAPH_DIALECTS, Op, type_of, users
+from ..ir.tensors import behind_reshapes
 from .access import Access, broadcast, strided, through_view
 
 REDUCTIONS = ("tosa.reduce_sum", "tosa.reduce_max", "tosa.reduce_min")
@@ -25,7 +29,21 @@ _MOST_OPS = 96
 _MOST_INPUTS = 12
 
 
-@dataclass
+class Fusion(Enum):
+    """What a head's kernel can take into its epilogue."""
+
+    NONE = "nothing"
+    POINTWISE = "pointwise ops"
+    ROWS = "reductions of a row too"
+
+
+@dataclass(frozen=True)
+class Head:
+    fusion: Fusion
+    channels: Callable[[Op], int]
+
+
+@dataclass(eq=False)
 class Group:
     root: Op
     # How many elements a full-sized value has. With row reductions, others have one for each row.
@@ -33,6 +51,11 @@ class Group:
     channels: int = 0
     members: dict[ir.Value, Op] = field(default_factory=dict)
     head: Op | None = None
+
+    @property
+    def ops(self) -> list[Op]:
+        """In running order."""
+        return [*filter(None, [self.head]), *reversed(self.members.values())]
 
     @property
     def rows(self) -> int:
@@ -82,29 +105,81 @@ def _is_elementwise(op: Op) -> bool:
 
 
 class Fuser:
-    """Forms groups among the ops of one block. `head_channels` is None for an op that cannot be a head."""
+    """Forms groups among the ops of one block, which it leaves as it is."""
 
-    def __init__(self, ops: list[Op], head_channels: Callable[[Op], int | None], own_loops: Collection[str]):
-        self._free = {op.result: op for op in ops if len(op.operation.results) == 1}
-        self._order = {value: position for position, value in enumerate(self._free)}
-        self._head_channels, self._own_loops = head_channels, own_loops
+    def __init__(self, block: ir.Block, head_of: Callable[[Op], Head | None]) -> None:
+        self._ops = [Op(op) for op in block.operations]
+        self._positions = {op.operation: position for position, op in enumerate(self._ops)}
+        self._heads = {op: head for op in self._ops if len(op.operation.results) and (head := head_of(op))}
+        # Ops that may still join a group.
+        self._free = {op.result: op for op in self._ops if self._is_fusible(op)}
+        # Who reads each value, once the groups that are claimed so far have taken their ops' place.
+        self._readers: dict[ir.Value, set[ir.Operation | Group]] = defaultdict(set)
+        self._readers |= {v: set(users(v)) for op in self._ops for v in op.operation.results}
+        self._claimed: set[Op] = set()
 
     def groups(self) -> Iterator[Group]:
-        """Last first. The caller replaces each group before the next is formed, and may leave ops dead."""
-        for value in reversed(self._order):
-            root = self._free.get(value)
-            group = self._group_at(root) if root and users(value) else None
-            if root and not users(value) and root.name in (*VIEWS, "tosa.pad", "tosa.reshape"):
-                root.operation.erase()
-            self._free.pop(value, None)
-            if group:
-                for op in [*group.members.values(), *filter(None, [group.head])]:
-                    self._free.pop(op.result, None)
+        """Last first. The caller claims each group before the next is formed."""
+        for op in reversed(self._ops):
+            if op in self._claimed or not (op in self._heads or self._is_fusible(op)):
+                continue
+            if not any(self._readers[value] for value in op.operation.results):
+                self._retire(op)
+            elif group := self._group_at(op):
                 yield group
+            self._free.pop(op.operation.results[0], None)
+
+    def claim(self, group: Group, head_operands: Sequence[ir.Value] | None = None) -> list[ir.Value]:
+        """Gives the tensors that the group reads. A head that reads past its operands can leave ops dead."""
+        own = {value for op in group.ops for value in op.operation.results}
+        read = [v for op in group.ops for v in (op is group.head and head_operands) or op.operands]
+        sources = dict.fromkeys(behind_reshapes(value) for value in read if value not in own)
+        for op in group.ops:
+            self._retire(op)
+        inputs = [value for value in sources if not is_constant(value)]
+        for value in inputs:
+            self._readers[value].add(group)
+        return inputs
+
+    def position(self, op: Op) -> int:
+        return self._positions[op.operation]
+
+    def first_outside_reader(self, group: Group) -> int | None:
+        """The position of the first op in no group that reads a result, itself or in its regions."""
+        positions = []
+        for reader in (r for value in group.root.operation.results for r in self._readers[value]):
+            if not isinstance(reader, Group):
+                while reader not in self._positions:
+                    reader = reader.parent
+                positions.append(self._positions[reader])
+        return min(positions, default=None)
+
+    def _is_fusible(self, op: Op) -> bool:
+        is_alone = op in self._heads and self._heads[op].fusion is Fusion.NONE
+        is_pure = op.name.startswith(GRAPH_DIALECTS) and not len(op.operation.regions)
+        return is_pure and len(op.operation.results) == 1 and not is_alone
+
+    def _retire(self, op: Op) -> None:
+        self._claimed.add(op)
+        self._free.pop(op.operation.results[0], None)
+        for operand in op.operands:
+            self._readers[operand].discard(op.operation)
+
+    def _head_channels(self, op: Op) -> int | None:
+        return self._heads[op].channels(op) if op in self._heads else None
+
+    def _members_reading(self, group: Group, value: ir.Value) -> list[Op]:
+        """Empty unless members alone read the value, and in registers."""
+        members = [op for op in group.members.values() if op.operation in self._readers[value]]
+        from_memory = (
+            op.name in VIEWS or (op.name == "tosa.table" and op.operands[1] == value) for op in members
+        )
+        return members if len(members) == len(self._readers[value]) and not any(from_memory) else []
 
     def _group_at(self, root: Op) -> Group | None:
-        channels = self._head_channels(root)
-        if channels:
+        if root in self._heads and self._heads[root].fusion is Fusion.NONE:
+            return Group(root, 0, head=root)
+        if channels := self._head_channels(root):
             return Group(root, root.output.size, channels, head=root)
         if not (_is_elementwise(root) or root.name in VIEWS or is_row_reduction(root)):
             return None
@@ -141,7 +216,7 @@ class Fuser:
 
     def _grown(self, group: Group) -> Group:
         """Producers are tried latest first, so that all of an op's users are settled before it is."""
-        waiting = [(-self._order[group.root.result], group.root)]
+        waiting = [(-self.position(group.root), group.root)]
         tried = {group.root.result}
         inputs = 0
         while waiting and len(group.members) < _MOST_OPS and inputs + len(waiting) <= _MOST_INPUTS:
@@ -154,7 +229,7 @@ class Fuser:
                 if value not in tried and not is_constant(value):
                     tried.add(value)
                     if value in self._free:
-                        heapq.heappush(waiting, (-self._order[value], self._free[value]))
+                        heapq.heappush(waiting, (-self.position(self._free[value]), self._free[value]))
                     else:
                         inputs += 1
         return group
@@ -162,7 +237,7 @@ class Fuser:
     def _can_join(self, group: Group, op: Op) -> bool:
         if not (_is_elementwise(op) or op.name in VIEWS or is_row_reduction(op)) or not has_kernel_types(op):
             return False
-        if not _only_read_in_registers(group, op.result):
+        if not self._members_reading(group, op.result):
             return False
         if op.output.size == group.size and not is_row_reduction(op):
             return True
@@ -171,16 +246,16 @@ class Fuser:
         if is_row_reduction(op) and op.input.size != group.size:
             return False
         along_rows = (strided((group.rows, group.channels), (1, 0)), strided((group.rows,), (1,)))
-        readers = (group.members[user.result] for user in users(op.result))
+        readers = self._members_reading(group, op.result)
         return all(a in along_rows for reader in readers for v, a in group.reads(reader) if v == op.result)
 
     def _choose_head(self, group: Group) -> None:
         for value, _ in group.memory_reads():
             op = self._free.get(value)
-            if op is None or not _only_read_in_registers(group, value) or op.output.size != group.size:
+            if op is None or not self._members_reading(group, value) or op.output.size != group.size:
                 continue
             channels = self._head_channels(op)
-            if group.channels and (channels != group.channels or op.name in self._own_loops):
+            if group.channels and (channels != group.channels or self._heads[op].fusion is not Fusion.ROWS):
                 continue
             if channels and group.fits(channels):
                 group.head, group.channels = op, channels
@@ -193,8 +268,8 @@ class Fuser:
             if source is None or source is group.head or not self._head_channels(source):
                 continue
             chain: list[Op] = []
-            while len(readers := users(value)) == 1 and _only_read_in_registers(group, value):
-                op = group.members[readers[0].result]
+            while len(readers := self._members_reading(group, value)) == 1:
+                (op,) = readers
                 if (
                     op is group.root
                     or op.name not in ("tosa.rescale", "tosa.clamp")
@@ -207,15 +282,3 @@ class Fuser:
                 value = op.result
             for op in chain:
                 del group.members[op.result]
-
-
-def _only_read_in_registers(group: Group, value: ir.Value) -> bool:
-    for user in users(value):
-        member = group.members.get(user.results[0]) if len(user.results) == 1 else None
-        if (
-            member is None
-            or member.name in VIEWS
-            or (member.name == "tosa.table" and member.operands[1] == value)
-        ):
-            return False
-    return True

@@ -10,6 +10,7 @@ from iree.compiler import ir
 
 from ..ir.constants import constant_value
 from ..ir.ops import Op, producer, type_of
+from .composites import definition_of
 
 _CONVOLUTIONS = ("tosa.conv2d", "tosa.conv3d", "tosa.depthwise_conv2d", "tosa.transpose_conv2d")
 
@@ -26,7 +27,7 @@ def multiply_adds(op: Op) -> int:
         pixels = (op.input if op.name == "tosa.transpose_conv2d" else op.output).shape[:-1]
         return math.prod(pixels) * type_of(op.operands[1]).size
     if op.name == "func.call":
-        return multiply_adds(_callee(op))
+        return multiply_adds(definition_of(op))
     regions = [
         sum(multiply_adds(Op(inner)) for block in region.blocks for inner in block.operations)
         for region in op.operation.regions
@@ -36,13 +37,6 @@ def multiply_adds(op: Op) -> int:
     if op.name == "scf.for" and (trips := _for_trips(op)) is not None:
         return trips * regions[0]
     return max(regions) if op.name == "tosa.cond_if" else sum(regions)
-
-
-def _callee(call: Op) -> Op:
-    module = call.operation
-    while module.name != "builtin.module":
-        module = module.parent.operation
-    return Op(ir.SymbolTable(module)[call["callee"]])
 
 
 def _for_trips(loop: Op) -> int | None:

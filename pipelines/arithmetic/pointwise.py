@@ -98,6 +98,8 @@ def _to_float(x: Num, target: DType) -> Num:
 
 
 RULES: dict[str, Callable[..., Num]] = {
+    "lowerdeck.divide": _plain(operator.truediv),
+    "lowerdeck.sqrt": _math("sqrt"),
     "tosa.abs": lambda op, x: x.apply("math.absf") if x.is_float else x.at_least(-x),
     "tosa.add": _plain(operator.add),
     "tosa.arithmetic_right_shift": _arithmetic_right_shift,

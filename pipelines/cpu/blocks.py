@@ -27,7 +27,12 @@ class Blocks:
         return piece_start(block, self.width, self.channels)
 
     def pack(self, array: np.ndarray) -> np.ndarray:
-        """[..., channels] as [blocks, ..., width]. Idle lanes repeat the last channel."""
-        starts = np.minimum(np.arange(self.count) * self.width, self.channels - self.live)
-        picks = np.minimum(starts[:, None] + np.arange(self.width), self.channels - 1)
-        return np.moveaxis(array[..., picks], -2, 0)
+        """[..., channels] as [blocks, ..., width]."""
+        return np.stack([array[..., self.channels_of(block)] for block in range(self.count)])
+
+    def channels_of(self, block: int) -> slice | np.ndarray:
+        """Idle lanes repeat the last channel."""
+        if self.width > self.channels:
+            return np.minimum(np.arange(self.width), self.channels - 1)
+        start = min(block * self.width, self.channels - self.width)
+        return slice(start, start + self.width)

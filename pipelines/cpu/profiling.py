@@ -6,19 +6,29 @@ from iree.compiler import ir
 
 from ...core.graph import Signature, TensorSpec
 from ...core.targets import KernelProfile, TimedKernel
-from ..ir.ops import Op, create, operations, type_of
+from ..analysis.composites import composite_name
+from ..analysis.work import multiply_adds
+from ..ir.ops import GRAPH_DIALECTS, Op, create, operations, type_of
 from ..iree.reflection import read_reflection, write_reflection
-from .frame import Timing
+from .stages import Packed, Stage
 
 _FREE = ("tosa.const", "tosa.const_shape", "tosa.reshape")
 
+# Each timed dispatch's clock readings, in running order.
+Timings = dict[ir.Value, TimedKernel]
 
-def return_timings(main: ir.Operation, timings: list[Timing]) -> KernelProfile:
+
+def timed_kernel(stage: Stage) -> TimedKernel:
+    op = stage.work.op
+    if isinstance(stage.outputs[0], Packed):
+        return TimedKernel(op.source_name, stage.kernel, 0)
+    return TimedKernel(op.source_name, composite_name(op) or op.short_name, multiply_adds(op))
+
+
+def return_timings(main: ir.Operation, timings: Timings) -> KernelProfile:
     body = main.regions[0].blocks[0]
-    position = {op.operation: place for place, op in enumerate(body.operations)}
-    timings = sorted(timings, key=lambda timing: position[timing.readings.owner.operation])
     terminator = body.operations[len(body.operations) - 1]
-    results = [*terminator.operands, *(timing.readings for timing in timings)]
+    results = [*terminator.operands, *timings]
     with ir.InsertionPoint(terminator):
         create("func.return", results)
     terminator.erase()
@@ -29,10 +39,9 @@ def return_timings(main: ir.Operation, timings: list[Timing]) -> KernelProfile:
 
     signature = Signature.from_json(read_reflection(main, "signature"))
     clocks = [
-        TensorSpec(f"\0clock {place}", type_of(timing.readings).shape, type_of(timing.readings).dtype)
-        for place, timing in enumerate(timings)
+        TensorSpec(f"\0clock {place}", type_of(readings).shape, type_of(readings).dtype)
+        for place, readings in enumerate(timings)
     ]
     write_reflection(main, "signature", replace(signature, outputs=(*signature.outputs, *clocks)).to_json())
-    kernels = (TimedKernel(t.name, t.op.removeprefix("tosa."), t.multiply_adds) for t in timings)
-    portable = (op for op in operations(main) if op.name.startswith("tosa.") and op.name not in _FREE)
-    return KernelProfile(tuple(kernels), tuple(Op(op).source_name for op in portable))
+    portable = (op for op in operations(main) if op.name.startswith(GRAPH_DIALECTS) and op.name not in _FREE)
+    return KernelProfile(tuple(timings.values()), tuple(Op(op).source_name for op in portable))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ...core.graph import TensorType
 from ..analysis.windows import Axis
 from ..ir.control import ceil_div
 from ..ir.numbers import bits_of
@@ -17,21 +18,28 @@ _L1_BYTES = 20 << 10
 _L2_BYTES = 256 << 10
 _WORKGROUP_CYCLES = 60
 # A dispatch longer than this is worth sharing between threads.
-_SHARED_CYCLES = 20_000
+SHARED_CYCLES = 20_000
 _THREADS_PLANNED = 8
 # Each pixel of a tile that may wrap around a row takes an address register.
 _MOST_ADDRESSES = 8
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tile:
     """A workgroup has `extents` pixels and `blocks_each` blocks; registers hold `pixels` by `vectors`."""
 
-    extents: tuple[int, ...]
-    pixels: int
-    vectors: int
-    blocks_each: int
+    # What the whole stage is expected to take.
     cycles: float
+    extents: tuple[int, ...] = ()
+    pixels: int = 1
+    vectors: int = 1
+    blocks_each: int = 1
+    # What weights that come at run time must first be packed as.
+    packed: TensorType | None = None
+
+    def __str__(self) -> str:
+        workgroup = f"tiles of {list(self.extents)} by {self.blocks_each} blocks"
+        return f"{workgroup}, {self.pixels}x{self.vectors} registers, {self.cycles:.0f} cycles"
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ def _tiles(problem: Problem) -> Iterator[tuple[tuple[int, ...], int]]:
 
 def _shared(problem: Problem, cycles: float, tiles: int, blocks: int, staging: float) -> tuple[float, int]:
     """The cost of all tiles, and how many blocks a workgroup takes: fewer where threads would lack tiles."""
-    if not problem.threaded or cycles * tiles < _SHARED_CYCLES:
+    if not problem.threaded or cycles * tiles < SHARED_CYCLES:
         return tiles * (cycles + staging + _WORKGROUP_CYCLES), blocks
     choices = []
     for splits in (1, 2, 4, 8) if tiles < _THREADS_PLANNED else (1,):
@@ -126,13 +134,13 @@ def _tail_cycles(problem: Problem, vectors: int) -> float:
     return 1.5 * vectors if problem.dot.operand == "f32" else 3.2 * vectors + 2.5 * (vectors % 2)
 
 
-def _cheapest(candidates: Iterable[tuple[float, int, tuple[int, ...], int, int]]) -> Tiling:
+def _cheapest(candidates: Iterable[tuple[float, int, tuple[int, ...], int, int]]) -> Tile:
     cycles, blocks_each, extents, pixels, vectors = min(candidates)
-    return Tiling(extents, pixels, vectors, blocks_each, cycles)
+    return Tile(cycles, extents, pixels, vectors, blocks_each)
 
 
 @lru_cache(maxsize=1024)
-def tile_dense(problem: Problem) -> Tiling:
+def tile_dense(problem: Problem) -> Tile:
     terms = problem.channels * math.prod(axis.taps for axis in problem.window)
     steps = ceil_div(terms, problem.dot.group)
     streaming = _streaming_cycles(terms * problem.filters * problem.phases * problem.item_bytes)
@@ -160,7 +168,7 @@ def tile_dense(problem: Problem) -> Tiling:
 
 
 @lru_cache(maxsize=1024)
-def tile_winograd(problem: Problem) -> Tiling:
+def tile_winograd(problem: Problem) -> Tile:
     """Here the registers' `pixels` are squares of four outputs, each summed at 16 points."""
     steps = ceil_div(problem.channels, problem.dot.group)
     pixel_bytes = problem.channels * problem.item_bytes
@@ -195,7 +203,7 @@ def staged_columns(axis: Axis, extent: int, group: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def tile_depthwise(problem: Problem) -> Tiling:
+def tile_depthwise(problem: Problem) -> Tile:
     rows, columns = problem.window
     lanes, group = problem.isa.lanes, problem.dot.group
     steps = rows.taps * ceil_div(columns.taps, group)

@@ -30,7 +30,8 @@ def dense_to_array(attribute: ir.Attribute) -> np.ndarray:
     if 0 in shaped.shape:
         return np.zeros(shaped.shape, dtype.numpy)
     if dtype not in _WITHOUT_BUFFER:
-        return np.array(attribute, dtype.numpy).reshape(shaped.shape)
+        # A read-only view: weights are too large to copy at each look.
+        return np.asarray(attribute, dtype.numpy).reshape(shaped.shape)
     flat = _from_text(str(attribute), dtype)
     return np.full(shaped.shape, flat[0]) if flat.size == 1 else flat.reshape(shaped.shape)
 
@@ -57,7 +58,7 @@ def _from_number(number: str, dtype: DType) -> np.ndarray:
 
 def array_to_dense(array: np.ndarray, dtype: DType) -> ir.Attribute:
     items = np.ascontiguousarray(array, dtype.numpy).reshape(-1, 1).view(np.uint8)
-    stored = items[:, : -(-dtype.bits // 8)] & (0x0F if dtype is DType.INT4 else 0xFF)
+    stored = items & 0x0F if dtype is DType.INT4 else items[:, : -(-dtype.bits // 8)]
     shaped = ir.RankedTensorType.get(list(array.shape), ir.Type.parse(dtype.mlir))
     return ir.DenseElementsAttr.get(stored.reshape(-1), type=shaped)
 

@@ -11,6 +11,9 @@ from iree.compiler import ir
 from ...core.graph import DType, TensorType, Unsupported
 from .constants import constant_value
 
+# The graph's own ops: TOSA's, and the element rules that it lacks.
+GRAPH_DIALECTS = ("tosa.", "lowerdeck.")
+
 
 def create(
     name: str, operands: Sequence[ir.Value] = (), results: Sequence[ir.Type] = (), **attributes: ir.Attribute
@@ -53,6 +56,10 @@ class Op:
     @cached_property
     def output(self) -> TensorType:
         return type_of(self.result)
+
+    @property
+    def short_name(self) -> str:
+        return self.name.partition(".")[2]
 
     @property
     def source_name(self) -> str:
@@ -106,6 +113,11 @@ def python_value(attribute: ir.Attribute) -> Any:
 
 def producer(value: ir.Value) -> Op | None:
     return Op(value.owner) if isinstance(value, ir.OpResult) else None
+
+
+def module_of(operation: ir.Operation) -> ir.Operation:
+    parent = operation.operation.parent
+    return operation.operation if parent is None else module_of(parent)
 
 
 def users(value: ir.Value) -> list[ir.Operation]:

@@ -120,10 +120,16 @@ def reshape(value: ir.Value, shape: Shape) -> ir.Value:
     return value
 
 
+def behind_reshapes(value: ir.Value) -> ir.Value:
+    """The tensor whose memory this one is."""
+    while isinstance(value, ir.OpResult) and value.owner.operation.name in (*RESHAPES, "tosa.reshape"):
+        value = value.owner.operands[0]
+    return value
+
+
 def dispatch_result(value: ir.Value) -> ir.Value | None:
     """The result of a generated kernel that `value` is, reshapes aside. Such memory is always fresh."""
-    while isinstance(value, ir.OpResult) and value.owner.operation.name in RESHAPES:
-        value = value.owner.operands[0]
+    value = behind_reshapes(value)
     is_dispatch = isinstance(value, ir.OpResult) and value.owner.operation.name == "flow.dispatch"
     return value if is_dispatch else None
 

@@ -6,13 +6,17 @@ from collections.abc import Collection
 import numpy as np
 from iree.compiler import ir
 
+from ..analysis.contractions import DENSE_OPS, describe
+from ..analysis.weights import NARROW_TYPES, widening_ops
 from ..analysis.work import multiply_adds
 from ..ir.constants import constant_value, is_constant, tensor_constant
 from ..ir.known import TargetDependent
-from ..ir.ops import Op, operations, rewrite, type_of, users
+from ..ir.ops import GRAPH_DIALECTS, Op, operations, rewrite, type_of, users
+from ..ir.tensors import RESHAPES
 from .constant_rules import CONSTANT_RULES
 
 _HAS_EFFECTS = ("tosa.variable", "tosa.variable_write", "tosa.yield", "tosa.cond_if", "tosa.while_loop")
+_PURE = ("arith.constant", "func.call", "tensor.empty", *RESHAPES)
 # A result may hold this many elements more than its operands do: 256 KB of f32, which a cache holds.
 _MOST_GROWTH = 1 << 16
 # About a second of numpy's integer products, and of a Python loop over a window.
@@ -65,6 +69,31 @@ def fold_constants(module: ir.Module, keep: Collection[ir.Value] = ()) -> None:
     remove_dead_ops(module)
 
 
+def fold_around_weights(module: ir.Module) -> None:
+    """Fold all but the widening of weights that kernels can take as they are stored."""
+    casts = [Op(op) for op in operations(module.operation) if op.name == "tosa.cast"]
+    fold_constants(module, {op.result for op in casts if op.input.dtype in NARROW_TYPES})
+    layers = [op for op in map(Op, operations(module.operation)) if op.name in DENSE_OPS]
+    chains = {op.operation: widening_ops(op.operands[1]) for op in layers if _takes_narrow_weights(op)}
+    # Weights that other ops read too would otherwise be widened at every call.
+    linked = {link.operation for chain in chains.values() for link in chain}
+    private = [
+        chain
+        for chain in chains.values()
+        if all(
+            use.owner.operation in linked or (use.owner.operation in chains and use.operand_number == 1)
+            for link in chain
+            for use in link.result.uses
+        )
+    ]
+    fold_constants(module, {link.result for chain in private for link in chain if link.name == "tosa.cast"})
+
+
+def _takes_narrow_weights(op: Op) -> bool:
+    contraction = describe(op) if op.output.dtype.is_float else None
+    return contraction is not None and contraction.weights is not None
+
+
 def _elements(value: ir.Value) -> int:
     return math.prod(value.type.shape) if isinstance(value.type, ir.RankedTensorType) else 0
 
@@ -82,6 +111,6 @@ def _is_too_costly(op: Op, stored: int) -> bool:
 
 def remove_dead_ops(module: ir.Module) -> None:
     for op in reversed(operations(module.operation)):
-        is_pure = op.name == "arith.constant" or (op.name.startswith("tosa.") and op.name not in _HAS_EFFECTS)
+        is_pure = op.name in _PURE or (op.name.startswith(GRAPH_DIALECTS) and op.name not in _HAS_EFFECTS)
         if is_pure and not any(True for result in op.results for _ in result.uses):
             op.erase()

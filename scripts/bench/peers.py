@@ -18,8 +18,9 @@ from lowerdeck.core.graph import DType, Signature, TensorSpec
 from lowerdeck.core.targets import CompileOptions
 from lowerdeck.importers.writer.module import main_function, new_module
 from lowerdeck.pipelines.compile import initial_build, kernel_isa
-from lowerdeck.pipelines.cpu.frame import Kernel, Library
+from lowerdeck.pipelines.cpu.frame import Buffer
 from lowerdeck.pipelines.ir.control import fold
+from lowerdeck.pipelines.ir.executables import Executable, Executables
 from lowerdeck.pipelines.iree.flags import iree_flags
 from lowerdeck.pipelines.iree.reflection import describe_artifact
 from lowerdeck.pipelines.iree.run import run_iree
@@ -102,16 +103,18 @@ def fma_peak() -> float:
     spec = TensorSpec("x", (sums * lanes,), DType.FP32)
     with new_module() as module:
         with main_function(Signature((spec,), (spec,))) as (argument,):
-            kernel = Kernel(Library(module, isa), "peak")
-            with kernel.workgroups([1]):
-                source, result = kernel.input(argument), kernel.output(spec.type)
+            kernel, memref = Executable(Executables(), "peak"), f"memref<{sums * lanes}xf32>"
+            with kernel.body:
+                source, result = (
+                    Buffer(kernel.view(kernel.bind(t), memref), "f32") for t in (argument, spec.type)
+                )
                 first = [source.load(at * lanes, lanes) for at in range(sums)]
                 totals = fold(
                     0, rounds, first, lambda _, carried: [first[0].fma(first[1], c) for c in carried]
                 )
                 for at, total in enumerate(totals):
                     result.store(total, at * lanes)
-            func.return_(kernel.dispatch("peak", "peak"))
+            func.return_(list(kernel.dispatch([1]).values()))
         describe_artifact(module, initial_build(module, target, options))
     session = lowerdeck.Session(lowerdeck.Artifact(run_iree(module, iree_flags(target, options))), 1)
     inputs = {"x": np.ones(spec.shape, np.float32)}

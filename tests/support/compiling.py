@@ -2,9 +2,15 @@
 
 import io
 
+from iree.compiler import ir
+
 from lowerdeck import _compile
 from lowerdeck.core.targets import CompileOptions, Target, names_of, parse_targets
-from lowerdeck.pipelines.compile import initial_build
+from lowerdeck.pipelines.compile import initial_build, passes_for
+from lowerdeck.pipelines.composites import cpu_kernels
+from lowerdeck.pipelines.cpu.isa import ISAS
+from lowerdeck.pipelines.cpu.plan import plan
+from lowerdeck.pipelines.cpu.stages import Machine
 from lowerdeck.pipelines.iree.reflection import describe_artifact
 from lowerdeck.runtime.artifact import parts_of
 from lowerdeck.runtime.devices import resolve_targets
@@ -20,6 +26,32 @@ def compile_with(model, target, **options):
 
 def lowered_text(model, target, **options):
     return _compile.lowered_text(model, Target.parse(resolve_target(target)), CompileOptions(**options))
+
+
+def prepared(model, level):
+    """The module as the CPU's planner gets it."""
+    module = model._emit()
+    with module.context, module.operation.location:
+        for name, run in passes_for(Target("cpu", level), CompileOptions()).items():
+            if name == "generate-kernels":
+                return module
+            run(module, None)
+
+
+def plan_of(module, level):
+    with module.context:
+        return plan(
+            ir.SymbolTable(module.operation)["main"].regions[0].blocks[0], Machine(ISAS[level]), cpu_kernels()
+        )
+
+
+def planned(model, level="x86-64-v3"):
+    _MODULES.append(prepared(model, level))
+    return plan_of(_MODULES[-1], level)
+
+
+# Stages refer to their module's ops, and do not keep it alive.
+_MODULES = []
 
 
 def build_of(artifact):

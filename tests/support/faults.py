@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 from lowerdeck.core.graph import DType
 from lowerdeck.pipelines import compile as pipeline
-from lowerdeck.pipelines.cpu.epilogue.evaluation import Site
+from lowerdeck.pipelines.cpu.epilogue.evaluation import Position
 from lowerdeck.pipelines.ir import tensors
 from lowerdeck.pipelines.ir.constants import tensor_constant
 from lowerdeck.pipelines.ir.numbers import Num
@@ -48,14 +48,14 @@ class Faults:
 
     def when_fused(self, name, amount):
         """The op is off by `amount`, but only in the kernel of a convolution or another head."""
-        keep = Site.set
+        keep = Position.set
 
-        def set_wrongly(site, op, value):
-            head = site._group.head
+        def set_wrongly(position, op, value):
+            head = position._group.head
             is_fused = op.source_name == name and head is not None and head.source_name != name
-            keep(site, op, value + amount if is_fused else value)
+            keep(position, op, value + amount if is_fused else value)
 
-        self._patch(Site, "set", set_wrongly)
+        self._patch(Position, "set", set_wrongly)
 
     def upset_iree(self, name):
         """Any module with the op gets a function that IREE cannot compile."""

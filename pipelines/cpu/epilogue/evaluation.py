@@ -8,6 +8,7 @@ from iree.compiler import ir
 
 from ....core.graph import DType
 from ...analysis.access import Access
+from ...analysis.contractions import Bounds
 from ...analysis.fusion import VIEWS, Group
 from ...arithmetic.pointwise import RULES
 from ...arithmetic.registers import widen, wrap
@@ -16,20 +17,18 @@ from ...ir.constants import constant_value, uniform_value
 from ...ir.numbers import Index, Num
 from ...ir.ops import Op, type_of, users
 from ..blocks import Blocks
-from ..frame import Buffer, Kernel
+from ..frame import Buffer, Frame
 from . import lookup
-from .rescale import Bounds, ConstantRescale, plan_rescale
+from .rescale import ConstantRescale, plan_rescale
 
 # Ops whose extreme results come from extreme operands.
 _MONOTONIC = {"tosa.add": operator.add, "tosa.mul": operator.mul, "tosa.sub": operator.sub}
 
 
-class Tail:
-    def __init__(
-        self, kernel: Kernel, group: Group, blocks: Blocks, head_bounds: Bounds | None = None
-    ) -> None:
-        self.kernel, self.group, self.blocks = kernel, group, blocks
-        self.output = kernel.output(group.root.output)
+class Epilogue:
+    def __init__(self, frame: Frame, group: Group, blocks: Blocks, head_bounds: Bounds | None = None) -> None:
+        self.frame, self.group, self.blocks = frame, group, blocks
+        self.output = frame.buffer(group.root.result)
         self.rescales: dict[ir.Value, ConstantRescale] = {}
         self._tables: dict[Hashable, tuple[Buffer, bool]] = {}
         self._bounds = {group.head.result: head_bounds} if group.head and head_bounds else {}
@@ -78,7 +77,7 @@ class Tail:
                 if is_uniform
                 else self.blocks.pack(values)[:, : self.blocks.live][:, picks]
             )
-            self._tables[key] = self.kernel.constant(packed, kind), is_uniform
+            self._tables[key] = self.frame.constant(packed, kind), is_uniform
         buffer, is_uniform = self._tables[key]
         return buffer.load(0 if is_uniform else block * lanes, lanes)
 
@@ -87,32 +86,32 @@ class Tail:
         if (
             table is None
             or op.input.dtype is not DType.INT8
-            or not self.kernel.isa.is_x86
+            or not self.frame.isa.is_x86
             or (x.lanes or 0) < 8
         ):
-            return RULES[op.name](op, x, lambda at: lookup.gather(self.kernel.input(op.operands[1]), at))
+            return RULES[op.name](op, x, lambda at: lookup.gather(self.frame.buffer(op.operands[1]), at))
         if op.result not in self._tables:
-            self._tables[op.result] = self.kernel.constant(lookup.as_shuffle_rows(table), "i8"), True
+            self._tables[op.result] = self.frame.constant(lookup.as_shuffle_rows(table), "i8"), True
         return lookup.shuffle_lookup(self._tables[op.result][0], x)
 
     def finish(self, row: Index, block: Index, head: Num) -> None:
         """Take the head's values through the rest of the group, and store the results."""
         assert self.group.head is not None
-        site = Site(self, row, block)
-        site.set_head(vectors.part(head, 0, self.blocks.live))
-        site.store()
+        position = Position(self, row, block)
+        position.set_head(vectors.part(head, 0, self.blocks.live))
+        position.store()
 
 
-class Site:
+class Position:
     """One place in the grid. A full-sized value is a vector there; one that a row shares is a scalar."""
 
     def __init__(
-        self, tail: Tail, row: Index, block: Index, shared: dict[ir.Value, Num] | None = None
+        self, epilogue: Epilogue, row: Index, block: Index, shared: dict[ir.Value, Num] | None = None
     ) -> None:
-        self._tail, self._group = tail, tail.group
+        self._epilogue, self._group = epilogue, epilogue.group
         self._row, self._block = row, block
         self._values = dict(shared or {})
-        self.channel = tail.blocks.start(block)
+        self.channel = epilogue.blocks.start(block)
 
     def share(self, shared: dict[ir.Value, Num]) -> None:
         self._values.update(shared)
@@ -129,9 +128,9 @@ class Site:
         result = self.value(root.result)
         if root.output.size == self._group.size:
             offset = self._row * self._group.channels + self.channel
-            self._tail.output.write(result.broadcast(self._tail.blocks.live), offset)
+            self._epilogue.output.write(result.broadcast(self._epilogue.blocks.live), offset)
         else:
-            self._tail.output.write(result, self._row)
+            self._epilogue.output.write(result, self._row)
 
     def value(self, value: ir.Value) -> Num:
         if value not in self._values:
@@ -142,13 +141,13 @@ class Site:
     def operand(self, op: Op, position: int = 0) -> Num:
         value, access = list(self._group.reads(op))[position]
         full_sized = max(op.output.size, op.input.size * (op.name not in VIEWS)) == self._group.size
-        lanes = self._tail.blocks.live if full_sized else None
+        lanes = self._epilogue.blocks.live if full_sized else None
         if value in self._values or value in self._group.members:
             return self.value(value).broadcast(lanes)
         uniform = uniform_value(constant_value(value))
         if uniform is not None:
             return widen(uniform, type_of(value).dtype).broadcast(lanes)
-        return self._read(self._tail.kernel.input(value), access, lanes)
+        return self._read(self._epilogue.frame.buffer(value), access, lanes)
 
     def _read(self, buffer: Buffer, access: Access, lanes: int | None) -> Num:
         if lanes is None:
@@ -166,18 +165,18 @@ class Site:
         x = self.operand(op)
         if op.name not in RULES:
             return x
-        if op.result in self._tail.rescales and x.lanes:
-            return self._tail.rescales[op.result].apply(
+        if op.result in self._epilogue.rescales and x.lanes:
+            return self._epilogue.rescales[op.result].apply(
                 x,
-                lambda name, values, kind, picks: self._tail.table(
+                lambda name, values, kind, picks: self._epilogue.table(
                     (op.result, name), values, kind, self._block, picks
                 ),
-                self._tail.kernel.isa.is_x86,
+                self._epilogue.frame.isa.is_x86,
             )
         if op.name == "tosa.clamp" and x.lanes and not x.is_float:
-            low, high = self._tail.bounds(op.operands[0])
+            low, high = self._epilogue.bounds(op.operands[0])
             if op["min_val"] <= low and high <= op["max_val"]:
                 return x
         if op.name == "tosa.table":
-            return self._tail.look_up(op, x)
+            return self._epilogue.look_up(op, x)
         return RULES[op.name](op, x, *(self.operand(op, position) for position in range(1, len(op.operands))))

@@ -1,4 +1,4 @@
-"""TABLE in a kernel's tail."""
+"""TABLE in a kernel's epilogue."""
 
 import functools
 import operator

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....core.graph import DType
+from ...analysis.contractions import Bounds
 from ...arithmetic import quantised
 from ...ir import vectors
 from ...ir.numbers import Num
 from ...ir.ops import Op
 
-Bounds = tuple[int, int]
 # Gives a vector of per-channel constants: their name, values and kind, and which lanes to take.
 Table = Callable[[str, np.ndarray, str, slice], Num]
 _ALL, _EVEN, _ODD = slice(None), slice(0, None, 2), slice(1, None, 2)
@@ -101,12 +101,14 @@ def plan_rescale(op: Op, source: Bounds, clamp: Bounds | None) -> ConstantRescal
     low, high = source[0] - input_zp, source[1] - input_zp
     limits = None if op.output.dtype is DType.INT32 else clamp or quantised.rescale_range(op)
 
-    # Python's integers, since these sums pass 64 bits.
+    # The result is (x * multiplier + rounding) >> shift. Python's integers hold sums past 64 bits.
     multiplier, shift = multipliers.astype(object), shifts.astype(object)
+    # DOUBLE_ROUND adds 2**30 for a positive x and takes 2**30 for a negative one: here 2**30, then -2**31.
     doubled = (shifts > 31) & (op["rounding_mode"] == "DOUBLE_ROUND")
     rounding = (1 << (shift - 1)) + doubled.astype(object) * (1 << 30)
     # Negative values that all end at the lower limit may round as positive ones do.
     rounds_down = doubled & (low < 0 and not (limits and limits[0] >= output_zp))
+    # The shift is split in two. After a first part of 31, the -2**31 is just the sign of x, `x >> 31`.
     wide_shift = np.minimum(shift, 31 if rounds_down.any() else 32)
 
     def reach(total: np.ndarray, by: np.ndarray) -> Bounds:
@@ -115,8 +117,10 @@ def plan_rescale(op: Op, source: Bounds, clamp: Bounds | None) -> ConstantRescal
     def fits(bounds: Bounds) -> bool:
         return max(map(abs, bounds)) <= _INT32_MAX
 
+    # Adding the zero point before the shift saves an instruction, if the value between the shifts still fits.
     with_zero_point = rounding + output_zp * (1 << shift)
     bounds = (limits or reach(with_zero_point, shift)) if not op["output_unsigned"] else op.output.dtype.range
+    # A power of two needs no product: the multiplier cancels from the shift and from the rounding term.
     exponent = None
     if multiplier.size == 1 and multiplier[0].bit_count() == 1 and not doubled.any():
         exponent = multiplier[0].bit_length() - 1 - shift[0]
@@ -127,6 +131,7 @@ def plan_rescale(op: Op, source: Bounds, clamp: Bounds | None) -> ConstantRescal
             else:
                 exponent = None
     if exponent is None:
+        # With no second shift the low 32 bits are the result, so only a split shift can overflow.
         if fits(reach(with_zero_point, wide_shift)):
             rounding, output_zp = with_zero_point, 0
         elif (shift > wide_shift).any() and not fits(reach(rounding, wide_shift)):

@@ -1,39 +1,50 @@
-"""CONCAT as one dispatch that writes its result in order."""
+"""CONCAT as one stage that writes its result in order."""
 
 import math
 
-from iree.compiler import ir
-
 from ...analysis.fusion import has_kernel_types
 from ...ir.control import at_most, ceil_div, loop
-from ...ir.ops import Op, type_of
+from ...ir.ops import type_of
 from ..blocks import Blocks
-from ..frame import Kernel, Library
+from ..frame import Frame
+from ..stages import Kernel, Work
+from ..tiling import Tile
 
 # Each part takes a binding, of which a dispatch has few.
 _MOST_PARTS = 16
 _ELEMENTS_PER_WORKGROUP = 32768
 
 
-def replace_concat(library: Library, op: Op) -> ir.Value | None:
-    if len(op.operands) > _MOST_PARTS or not has_kernel_types(op):
-        return None
+def _applies(work: Work) -> bool:
+    return (
+        work.op.name == "tosa.concat" and len(work.op.operands) <= _MOST_PARTS and has_kernel_types(work.op)
+    )
+
+
+def _cost(work: Work) -> Tile:
+    return Tile(work.op.output.size / work.machine.isa.lanes)
+
+
+def _emit(frame: Frame, work: Work, _: Tile) -> None:
+    op = work.op
     rows = math.prod(op.output.shape[: op["axis"]])
     row_length = op.output.size // rows
     pieces = ceil_div(op.output.size, _ELEMENTS_PER_WORKGROUP)
     rows_each, shares = ceil_div(rows, pieces), ceil_div(pieces, rows)
-    kernel = Kernel(library, "concat")
-    widest = 8 * kernel.isa.lanes // op.output.dtype.numpy.itemsize
-    with kernel.workgroups([ceil_div(rows, rows_each), shares]) as (piece, share):
-        result = kernel.output(op.output)
-        with loop(piece * rows_each, at_most((piece + 1) * rows_each, rows)) as row:
-            start = 0
-            for part in op.operands:
-                length = type_of(part).size // rows
-                blocks = Blocks(length, min(widest, 1 << (length.bit_length() - 1)))
-                each = ceil_div(blocks.count, shares)
-                with loop(share * each, at_most((share + 1) * each, blocks.count)) as block:
-                    values = kernel.input(part).load(row * length + blocks.start(block), blocks.width)
-                    result.store(values, row * row_length + start + blocks.start(block))
-                start += length
-    return kernel.dispatch(op.source_name, op.name)[0]
+    widest = 8 * frame.isa.lanes // op.output.dtype.numpy.itemsize
+    with (
+        frame.grid([ceil_div(rows, rows_each), shares]) as (piece, share),
+        loop(piece * rows_each, at_most((piece + 1) * rows_each, rows)) as row,
+    ):
+        result = frame.buffer(op.result).shifted(row * row_length)
+        for part in op.operands:
+            length = type_of(part).size // rows
+            blocks = Blocks(length, min(widest, 1 << (length.bit_length() - 1)))
+            each = ceil_div(blocks.count, shares)
+            with loop(share * each, at_most((share + 1) * each, blocks.count)) as block:
+                values = frame.buffer(part).load(row * length + blocks.start(block), blocks.width)
+                result.store(values, blocks.start(block))
+            result = result.shifted(length)
+
+
+KERNEL = Kernel(_applies, _cost, _emit)

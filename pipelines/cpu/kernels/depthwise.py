@@ -7,94 +7,98 @@ time. Where the dot product takes pairs, each staged lane holds a column and the
 import numpy as np
 
 from ....core.graph import DType
-from ...analysis.contractions import Contraction, with_repeated_channels
-from ...analysis.fusion import Group
+from ...analysis.fusion import Fusion
 from ...ir import vectors
 from ...ir.control import accumulate, at_most, ceil_div, clip, loop, piece_start, ravel, when
 from ...ir.numbers import Index, Num, index, literal
 from ..blocks import Blocks
-from ..epilogue.evaluation import Tail
-from ..frame import Buffer, Kernel
-from ..isa import FLOAT_DOT
-from ..tiling import Problem, column_step, staged_columns, tile_depthwise
+from ..epilogue.evaluation import Epilogue
+from ..frame import Buffer, Frame
+from ..stages import Kernel, Work
+from ..tiling import Problem, Tile, column_step, staged_columns, tile_depthwise
+from . import float_depthwise
 from .sums import Bias
 
 _UNROLLED_STEPS = 9
 
 
-def fits_depthwise_kernel(found: Contraction) -> bool:
+def _applies(work: Work) -> bool:
     """The portable path takes weights that come at run time, and sums past 32 bits."""
-    is_long = found.op.output.dtype is DType.INT48 and found.largest_sum() >= 1 << 31
-    return found.weights is not None and not is_long
+    if not work.is_depthwise or float_depthwise.KERNEL.applies(work):
+        return False
+    return work.op.output.dtype is not DType.INT48 or work.conv.largest_sum < 1 << 31
 
 
-class DepthwiseKernel:
-    def __init__(self, kernel: Kernel, group: Group, found: Contraction) -> None:
-        self._dot = FLOAT_DOT if found.is_float else kernel.isa.word_dot
-        tiling = tile_depthwise(
-            Problem(kernel.isa, self._dot, found.window, found.batch, 1, found.filters, kernel.threaded)
-        )
-        self._kernel, self._group, self._tiling = kernel, group, tiling
-        self._found = with_repeated_channels(found)
-        self._rows, self._columns = found.window
-        self._blocks = Blocks(found.filters, tiling.vectors * kernel.isa.lanes)
+def _cost(work: Work) -> Tile:
+    conv, machine = work.conv, work.machine
+    return tile_depthwise(
+        Problem(machine.isa, work.wide_dot, conv.window, conv.batch, 1, conv.filters, machine.threaded)
+    )
+
+
+class _Loops:
+    def __init__(self, frame: Frame, work: Work, tile: Tile) -> None:
+        self._frame, self._group, self._tile, self._dot = frame, work.group, tile, work.wide_dot
+        self._conv = conv = work.conv
+        self._rows, self._columns = conv.window
+        self._blocks = Blocks(conv.filters, tile.vectors * frame.isa.lanes)
         self._cell = self._blocks.width * self._dot.group
         self._step = column_step(self._columns, self._dot.group)
-        self._height = self._rows.span(tiling.extents[0])
-        self._width = staged_columns(self._columns, tiling.extents[1], self._dot.group)
+        self._height = self._rows.span(tile.extents[0])
+        self._width = staged_columns(self._columns, tile.extents[1], self._dot.group)
         self._tap_groups = ceil_div(self._columns.taps, self._dot.group)
 
-    def build(self) -> None:
-        kernel, found, tiling, blocks = self._kernel, self._found, self._tiling, self._blocks
-        assert found.weights is not None
-        filters = found.weights.reshape(self._rows.taps, self._columns.taps, found.filters)
-        weights = kernel.constant(self._pack(filters), self._dot.operand)
-        surplus = filters.sum((0, 1))[None] * found.zero_point if found.zero_point else None
-        tiles = [ceil_div(axis.outputs, extent) for axis, extent in zip(found.window, tiling.extents)]
-        with kernel.workgroups([found.batch, *tiles, ceil_div(blocks.count, tiling.blocks_each)]) as grid:
-            batch, *tile, piece = grid
+    def emit(self) -> None:
+        frame, conv, tile, blocks = self._frame, self._conv, self._tile, self._blocks
+        assert conv.weights is not None
+        filters = conv.weights.values.reshape(self._rows.taps, self._columns.taps, conv.filters)
+        weights = frame.constant(self._pack(filters), self._dot.operand)
+        surplus = filters.sum((0, 1), np.int64)[None] * conv.zero_point if conv.zero_point else None
+        tiles = [ceil_div(axis.outputs, extent) for axis, extent in zip(conv.window, tile.extents)]
+        with frame.grid([conv.batch, *tiles, ceil_div(blocks.count, tile.blocks_each)]) as grid:
+            batch, *place, piece = grid
             top, left = (
-                piece_start(t, e, axis.outputs) for t, e, axis in zip(tile, tiling.extents, found.window)
+                piece_start(t, e, axis.outputs) for t, e, axis in zip(place, tile.extents, conv.window)
             )
-            first_row, first_column = (at * a.stride - a.before for at, a in zip((top, left), found.window))
+            first_row, first_column = (at * a.stride - a.before for at, a in zip((top, left), conv.window))
             scratch = self._padded_scratch(first_row, first_column)
-            tail, bias = (
-                Tail(kernel, self._group, blocks, found.bounds()),
-                Bias(kernel, found, blocks, surplus),
+            epilogue, bias = (
+                Epilogue(frame, self._group, blocks, conv.bounds()),
+                Bias(frame, conv, blocks, surplus),
             )
-            image = kernel.input(found.source.value).shifted(
-                batch * found.source.strides[0] + found.source.offset
+            image = frame.buffer(conv.source.value).shifted(
+                batch * conv.source.strides[0] + conv.source.offset
             )
             with loop(
-                piece * tiling.blocks_each, at_most((piece + 1) * tiling.blocks_each, blocks.count)
+                piece * tile.blocks_each, at_most((piece + 1) * tile.blocks_each, blocks.count)
             ) as block:
                 self._stage(image.shifted(blocks.start(block)), scratch, first_row, first_column)
                 own = weights.shifted(block * self._rows.taps * self._tap_groups * self._cell)
                 with (
-                    loop(0, tiling.extents[0]) as y,
-                    loop(0, ceil_div(tiling.extents[1], tiling.pixels)) as strip,
+                    loop(0, tile.extents[0]) as y,
+                    loop(0, ceil_div(tile.extents[1], tile.pixels)) as strip,
                 ):
-                    x = piece_start(strip, tiling.pixels, tiling.extents[1])
+                    x = piece_start(strip, tile.pixels, tile.extents[1])
                     corner = y * self._rows.stride * self._width + x * (self._columns.stride // self._step)
                     sums = self._sum(
                         scratch.shifted(corner * self._cell), own, bias.start(0, block, self._dot.accumulator)
                     )
-                    row = ravel([batch, top + y, left + x], found.op.output.shape[:3])
+                    row = ravel([batch, top + y, left + x], conv.op.output.shape[:3])
                     for pixel, total in enumerate(sums):
-                        tail.finish(row + pixel, block, bias.finish(total, block))
+                        epilogue.finish(row + pixel, block, bias.finish(total, block))
 
     def _pack(self, filters: np.ndarray) -> np.ndarray:
         """As [blocks, row taps, groups of column taps, channels of the block, group]."""
         group = self._dot.group
         padded = np.pad(filters, [(0, 0), (0, -self._columns.taps % group), (0, 0)])
-        return self._blocks.pack(padded.reshape(self._rows.taps, -1, group, self._found.filters)).swapaxes(
+        return self._blocks.pack(padded.reshape(self._rows.taps, -1, group, self._conv.filters)).swapaxes(
             -1, -2
         )
 
     def _padded_scratch(self, first_row: Index, first_column: Index) -> Buffer:
         """Padding is the same for every block, so it is written once, and staging steps around it."""
         size = self._height * self._width * self._cell
-        scratch = self._kernel.scratch(self._dot.operand, size)
+        scratch = self._frame.scratch(self._dot.operand, size)
         if self._rows.is_padded or self._columns.is_padded:
             row, column = index(first_row), index(first_column)
             beyond = self._columns.size - (self._width - 1) * self._step
@@ -102,11 +106,11 @@ class DepthwiseKernel:
                 (row < 0) | (column < 0) | (row > self._rows.size - self._height) | (column >= beyond)
             )
             with when(touches_edge), loop(0, size, self._cell) as at:
-                scratch.store(literal(self._found.zero_point, scratch.kind, self._cell), at)
+                scratch.store(literal(self._conv.zero_point, scratch.kind, self._cell), at)
         return scratch
 
     def _stage(self, image: Buffer, scratch: Buffer, first_row: Index, first_column: Index) -> None:
-        _, row_stride, column_stride = self._found.source.strides
+        _, row_stride, column_stride = self._conv.source.strides
         size, gap = self._columns.size, self._columns.dilation
 
         def cells_before(column: int) -> Index:
@@ -134,7 +138,7 @@ class DepthwiseKernel:
                             self._blocks.width,
                         )
                         if is_inside
-                        else literal(self._found.zero_point, line.kind, self._blocks.width)
+                        else literal(self._conv.zero_point, line.kind, self._blocks.width)
                         for tap, is_inside in enumerate(inside)
                     ]
                     staged = vectors.interleave(*columns) if len(columns) == 2 else columns[0]
@@ -170,5 +174,8 @@ class DepthwiseKernel:
             return totals
 
         taps = self._rows.taps
-        totals = accumulate(0, taps, start * self._tiling.pixels, along_row, taps, self._tap_groups)
+        totals = accumulate(0, taps, start * self._tile.pixels, along_row, taps, self._tap_groups)
         return [vectors.join(totals[at : at + count]) for at in range(0, len(totals), count)]
+
+
+KERNEL = Kernel(_applies, _cost, lambda *stage: _Loops(*stage).emit(), Fusion.POINTWISE)

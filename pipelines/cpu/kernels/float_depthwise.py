@@ -4,46 +4,53 @@ Channels are the innermost loop, so that memory is walked in order. Taps above o
 skipped; columns beside it are read at the edge and then zeroed.
 """
 
-from ...analysis.contractions import Contraction, with_repeated_channels
-from ...analysis.fusion import Group
+from ...analysis.fusion import Fusion
 from ...ir import vectors
 from ...ir.control import accumulate, at_most, ceil_div, clip, loop, piece_start, ravel
 from ...ir.numbers import Index, Num, index
 from ..blocks import Blocks
-from ..epilogue.evaluation import Tail
-from ..frame import Buffer, Kernel
+from ..epilogue.evaluation import Epilogue
+from ..frame import Buffer, Frame
+from ..stages import Kernel, Work
+from ..tiling import Tile
 from .sums import Bias
 
-# Wider windows would unroll into too much code, and go to the staging kernel.
-MOST_COLUMN_TAPS = 9
+# Wider windows would unroll into too much code, and go to the staging frame.
+_MOST_COLUMN_TAPS = 9
 _PRODUCTS_PER_WORKGROUP = 100_000
 
 
-class FloatDepthwiseKernel:
-    def __init__(self, kernel: Kernel, group: Group, found: Contraction) -> None:
-        self._kernel, self._group, self._found = kernel, group, with_repeated_channels(found)
-        self._rows, self._columns = found.window
-        lanes, outputs = kernel.isa.lanes, self._columns.outputs
-        count = 2 if found.filters % (2 * lanes) == 0 or found.filters > 6 * lanes else 1
-        self._blocks = Blocks(found.filters, count * lanes)
-        most = min(outputs, 8, kernel.isa.registers // 2 // count)
-        self._pixels = min(range(most, 0, -1), key=lambda pixels: ceil_div(outputs, pixels) * (pixels + 2))
+def _applies(work: Work) -> bool:
+    return work.is_depthwise and work.conv.is_float and work.conv.window[1].taps <= _MOST_COLUMN_TAPS
 
-    def build(self) -> None:
-        kernel, found, blocks, rows, columns = (
-            self._kernel,
-            self._found,
-            self._blocks,
-            self._rows,
-            self._columns,
-        )
-        assert found.weights is not None
-        weights = kernel.constant(blocks.pack(found.weights.reshape(-1, found.filters)), "f32")
-        rows_each = ceil_div(_PRODUCTS_PER_WORKGROUP, found.weights.size * columns.outputs)
-        with kernel.workgroups([found.batch, ceil_div(rows.outputs, rows_each)]) as (batch, piece):
-            tail, bias = Tail(kernel, self._group, blocks), Bias(kernel, found, blocks, None)
-            image = kernel.input(found.source.value).shifted(
-                batch * found.source.strides[0] + found.source.offset
+
+def _cost(work: Work) -> Tile:
+    conv, isa = work.conv, work.machine.isa
+    rows, columns = conv.window
+    count = 2 if conv.filters % (2 * isa.lanes) == 0 or conv.filters > 6 * isa.lanes else 1
+    most = min(columns.outputs, 8, isa.registers // 2 // count)
+    pixels = min(range(most, 0, -1), key=lambda pixels: ceil_div(columns.outputs, pixels) * (pixels + 2))
+    row_products = rows.taps * columns.taps * conv.filters * columns.outputs
+    extents = (ceil_div(_PRODUCTS_PER_WORKGROUP, row_products), columns.outputs)
+    return Tile(conv.batch * rows.outputs * row_products / isa.lanes, extents, pixels, count)
+
+
+class _Loops:
+    def __init__(self, frame: Frame, work: Work, tile: Tile) -> None:
+        self._frame, self._group, self._conv = frame, work.group, work.conv
+        self._rows, self._columns = work.conv.window
+        self._blocks = Blocks(work.conv.filters, tile.vectors * frame.isa.lanes)
+        self._rows_each, self._pixels = tile.extents[0], tile.pixels
+
+    def emit(self) -> None:
+        frame, conv, blocks, rows_each = self._frame, self._conv, self._blocks, self._rows_each
+        rows, columns = conv.window
+        assert conv.weights is not None
+        weights = frame.constant(blocks.pack(conv.weights.values.reshape(-1, conv.filters)), "f32")
+        with frame.grid([conv.batch, ceil_div(rows.outputs, rows_each)]) as (batch, piece):
+            epilogue, bias = Epilogue(frame, self._group, blocks), Bias(frame, conv, blocks, None)
+            image = frame.buffer(conv.source.value).shifted(
+                batch * conv.source.strides[0] + conv.source.offset
             )
             with (
                 loop(piece * rows_each, at_most((piece + 1) * rows_each, rows.outputs)) as y,
@@ -51,13 +58,13 @@ class FloatDepthwiseKernel:
             ):
                 x = piece_start(strip, self._pixels, columns.outputs)
                 first_row, places = y * rows.stride - rows.before, self._column_places(x)
-                row = ravel([batch, y, x], found.op.output.shape[:3])
+                row = ravel([batch, y, x], conv.op.output.shape[:3])
                 with loop(0, blocks.count) as block:
-                    source = image.shifted(first_row * found.source.strides[1] + blocks.start(block))
+                    source = image.shifted(first_row * conv.source.strides[1] + blocks.start(block))
                     own = weights.shifted(block * (rows.taps * columns.taps * blocks.width))
                     start = vectors.join(bias.start(0, block, "f32"))
                     for pixel, total in enumerate(self._sum(source, own, start, first_row, places)):
-                        tail.finish(row + pixel, block, bias.finish(total, block))
+                        epilogue.finish(row + pixel, block, bias.finish(total, block))
 
     def _column_places(self, x: Index) -> dict[int, tuple[Index, Num | None]]:
         """For each column that a strip reads: where it is, and a mask if it can be outside the image."""
@@ -71,7 +78,7 @@ class FloatDepthwiseKernel:
             if offset < axis.before or last_first + offset >= axis.size:
                 inside = clip(column, 0, axis.size - 1)
                 column, mask = inside, -index(inside).equals(column).to("i32")
-            places[offset] = column * self._found.source.strides[2], mask
+            places[offset] = column * self._conv.source.strides[2], mask
         return places
 
     def _sum(
@@ -89,7 +96,7 @@ class FloatDepthwiseKernel:
             return (distance + (rows.dilation - 1)) // rows.dilation
 
         def add_row(tap: Index, totals: list[Num]) -> list[Num]:
-            line = source.shifted(tap * (rows.dilation * self._found.source.strides[1]))
+            line = source.shifted(tap * (rows.dilation * self._conv.source.strides[1]))
             filters = [
                 weights.load((tap * columns.taps + at) * blocks.width, blocks.width)
                 for at in range(columns.taps)
@@ -106,3 +113,6 @@ class FloatDepthwiseKernel:
 
         first, end = (taps_before(0), taps_before(rows.size)) if rows.is_padded else (0, rows.taps)
         return accumulate(first, end, [start] * self._pixels, add_row, rows.taps, columns.taps)
+
+
+KERNEL = Kernel(_applies, _cost, lambda *stage: _Loops(*stage).emit(), Fusion.POINTWISE)

@@ -1,19 +1,22 @@
-"""The LSTM recurrence as one dispatch: a workgroup runs all steps of one direction of one sequence."""
+"""The LSTM recurrence as one stage: a workgroup runs all steps of one direction of one sequence."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from iree.compiler import ir
 
 from ....core.composites.lstm import GATES, cell_step, gate
+from ....core.graph import DType
+from ...analysis.composites import definition_of
+from ...analysis.weights import Weights
 from ...arithmetic.algebra import REGISTERS
 from ...ir.control import accumulate, loop, ravel
 from ...ir.numbers import Index, Num, index
-from ...ir.ops import Op, type_of
 from ..blocks import Blocks
-from ..frame import Buffer, Kernel, Library
+from ..frame import Buffer, Frame
+from ..stages import Kernel, Work
+from ..tiling import Tile
 
 # Eight sums hide the latency of one. More are taken where they divide the outputs better.
 _VECTORS_IN_FLIGHT = (8, 10, 12)
@@ -23,22 +26,29 @@ _VECTORS_IN_FLIGHT = (8, 10, 12)
 _ALGEBRA = replace(REGISTERS, sigmoid=lambda x: REGISTERS.tanh(x * 0.5).fma(0.5, 0.5))
 
 
-def replace_lstm(library: Library, call: Op, layer: Op) -> list[ir.Value] | None:
-    """None where the portable body must stay."""
-    recurrent, functions = call.constant(1), set(layer["lowerdeck.gates"])
-    if recurrent is None or len(functions) != 1:
-        return None
-    steps, batch, directions, _ = call.input.shape
+def _applies(work: Work) -> bool:
+    return work.op.constant(1) is not None and len(set(definition_of(work.op)["lowerdeck.gates"])) == 1
+
+
+def _cost(work: Work) -> Tile:
+    """A step fetches each weight once."""
+    return Tile(work.op.input.size * work.op.input.shape[-1] / GATES / work.machine.isa.lanes)
+
+
+def _emit(frame: Frame, work: Work, _: Tile) -> None:
+    call, layer = work.op, definition_of(work.op)
+    recurrent, function = call.constant(1), layer["lowerdeck.gates"][0]
+    assert recurrent is not None
+    steps, batch, directions = call.input.shape[:3]
     hidden = recurrent.shape[1]
-    kernel = Kernel(library, "lstm")
-    units = Blocks(hidden, min(hidden, kernel.isa.lanes))
-    products = _RecurrentProduct(kernel, recurrent)
-    with kernel.workgroups([directions, batch]) as (direction, sequence):
-        inputs, *initial = (kernel.input(call.operands[position]) for position in (0, 2, 3))
-        history, *final = (kernel.output(type_of(result)) for result in call.operation.results)
+    units = Blocks(hidden, min(hidden, frame.isa.lanes))
+    products = _RecurrentProduct(frame, recurrent)
+    with frame.grid([directions, batch]) as (direction, sequence):
+        inputs, *initial = (frame.buffer(call.operands[position]) for position in (0, 2, 3))
+        history, *final = map(frame.buffer, call.operation.results)
         # Blocks may overlap, so nothing is updated in place: even and odd steps have their own state.
-        states = [kernel.scratch("f32", 2 * hidden) for _ in initial]
-        sums, gates = (kernel.scratch("f32", GATES * hidden) for _ in range(2))
+        states = [frame.scratch("f32", 2 * hidden) for _ in initial]
+        sums, gates = (frame.scratch("f32", GATES * hidden) for _ in range(2))
         state_start = (direction * batch + sequence) * hidden
         for source, state in zip(initial, states):
             _copy(source.shifted(state_start), state, units)
@@ -49,7 +59,7 @@ def replace_lstm(library: Library, call: Op, layer: Op) -> list[ir.Value] | None
             new_hidden, new_cell = (state.shifted((step + 1) % 2 * hidden) for state in states)
             products.add(inputs.shifted(row * (GATES * hidden)), old_hidden, sums, direction, step)
             # Short loops of independent work, so that the latency of one tanh hides behind the next.
-            _copy(sums, gates, Blocks(3 * hidden, units.width), partial(gate, _ALGEBRA, functions.pop()))
+            _copy(sums, gates, Blocks(3 * hidden, units.width), partial(gate, _ALGEBRA, function))
             _copy(sums.shifted(3 * hidden), gates.shifted(3 * hidden), units, _ALGEBRA.tanh)
             with loop(0, units.count) as block:
                 unit, clip = units.start(block), layer["lowerdeck.cell_clip"]
@@ -60,19 +70,18 @@ def replace_lstm(library: Library, call: Op, layer: Op) -> list[ir.Value] | None
                 history.store(result, row * hidden + unit)
         for state, destination in zip(states, final):
             _copy(state.shifted(steps % 2 * hidden), destination.shifted(state_start), units)
-    return kernel.dispatch(call.source_name, "lstm", steps * batch * recurrent.size)
 
 
 class _RecurrentProduct:
     """The hidden state times the weights, whose fetching from the caches is what a step costs."""
 
-    def __init__(self, kernel: Kernel, recurrent: np.ndarray) -> None:
+    def __init__(self, frame: Frame, recurrent: np.ndarray) -> None:
         _, self._hidden, outputs = recurrent.shape
-        widths = [min(outputs, count * kernel.isa.lanes) for count in _VECTORS_IN_FLIGHT]
+        widths = [min(outputs, count * frame.isa.lanes) for count in _VECTORS_IN_FLIGHT]
         self._blocks = min((Blocks(outputs, width) for width in widths), key=lambda b: b.count * b.width)
-        self._lanes = kernel.isa.lanes
-        is_f16 = bool((np.abs(recurrent) < 65504).all() and (recurrent.astype(np.float16) == recurrent).all())
-        self._weights = kernel.constant(
+        self._lanes = frame.isa.lanes
+        is_f16 = Weights.plain(recurrent, DType.FP32).fit_f16
+        self._weights = frame.constant(
             self._blocks.pack(recurrent).swapaxes(0, 1), "f16" if is_f16 else "f32"
         )
 
@@ -104,3 +113,6 @@ def _copy(
     with loop(0, blocks.count) as block:
         values = source.load(blocks.start(block), blocks.width)
         destination.store(function(values) if function else values, blocks.start(block))
+
+
+KERNEL = Kernel(_applies, _cost, _emit)

@@ -9,7 +9,7 @@ from ...analysis.contractions import Contraction
 from ...analysis.windows import Axis
 from ...ir.control import ceil_div, clip, dot, loop, ravel, when
 from ...ir.numbers import Index, Num, index, literal
-from ..frame import Buffer, Kernel
+from ..frame import Buffer, Frame
 from ..isa import Dot
 
 
@@ -25,30 +25,30 @@ class Encoding:
         return loaded.to(self.kind) + self.offset
 
 
-def encoding_for(found: Contraction, product: Dot) -> Encoding:
+def encoding_for(conv: Contraction, product: Dot) -> Encoding:
     # Bytes have no room to lose the zero point. The bias takes it instead.
-    offset = product.byte_offset if product.operand == "i8" else -found.zero_point
-    return Encoding(product.operand, offset, found.zero_point + offset)
+    offset = product.byte_offset if product.operand == "i8" else -conv.zero_point
+    return Encoding(product.operand, offset, conv.zero_point + offset)
 
 
 def stage_tile(
-    kernel: Kernel,
-    found: Contraction,
+    frame: Frame,
+    conv: Contraction,
     encoding: Encoding,
     batch: Index,
     origins: Sequence[Index],
     extents: Sequence[int],
 ) -> Buffer:
     """All that the tile's outputs read, as a dense [*spans, channels] block."""
-    spans = [axis.span(extent) for axis, extent in zip(found.window, extents)]
-    lanes = kernel.isa.lanes * (1 if found.is_float else 2)
+    spans = [axis.span(extent) for axis, extent in zip(conv.window, extents)]
+    lanes = frame.isa.lanes * (1 if conv.is_float else 2)
     # Whole vectors of padding, and the last group of products, reach past the end.
-    scratch = kernel.scratch(encoding.kind, math.prod(spans) * found.channels + 2 * lanes)
-    source = kernel.input(found.source.value).shifted(batch * found.source.strides[0] + found.source.offset)
-    firsts = [origin * axis.stride - axis.before for origin, axis in zip(origins, found.window)]
-    valid = [_valid_part(axis, first, span) for axis, first, span in zip(found.window, firsts, spans)]
-    row_length = spans[-1] * found.channels
-    left, right = (column * found.channels for column in valid[-1])
+    scratch = frame.scratch(encoding.kind, math.prod(spans) * conv.channels + 2 * lanes)
+    source = frame.buffer(conv.source.value).shifted(batch * conv.source.strides[0] + conv.source.offset)
+    firsts = [origin * axis.stride - axis.before for origin, axis in zip(origins, conv.window)]
+    valid = [_valid_part(axis, first, span) for axis, first, span in zip(conv.window, firsts, spans)]
+    row_length = spans[-1] * conv.channels
+    left, right = (column * conv.channels for column in valid[-1])
 
     def pad(row: Buffer, start: Index, stop: Index) -> None:
         with loop(start, stop, lanes) as at:
@@ -58,19 +58,19 @@ def stage_tile(
         position = [loops.enter_context(loop(0, span)) for span in spans[:-1]]
         row = scratch.shifted(ravel(position, spans[:-1]) * row_length)
         start, stop = left, right
-        for axis, at, (low, high) in zip(found.window, position, valid):
+        for axis, at, (low, high) in zip(conv.window, position, valid):
             if axis.is_padded:
                 inside = (index(at) >= low) & (index(at) < high)
                 start, stop = inside.select(index(start), 0), inside.select(index(stop), 0)
         # Padding first: its last vector may spill over what the copy, or the next row, then writes.
-        if found.window[-1].before:
+        if conv.window[-1].before:
             pad(row, 0, start)
-        if any(axis.is_padded for axis in found.window):
+        if any(axis.is_padded for axis in conv.window):
             pad(row, stop, row_length)
         corner = [first + at for first, at in zip(firsts, [*position, 0])]
-        shortest = _fewest_valid_columns(found.window[-1], extents[-1]) * found.channels
+        shortest = _fewest_valid_columns(conv.window[-1], extents[-1]) * conv.channels
         width = min(lanes, 1 << (shortest.bit_length() - 1))
-        _copy(source.shifted(dot(corner, found.source.strides[1:])), row, start, stop, width, encoding)
+        _copy(source.shifted(dot(corner, conv.source.strides[1:])), row, start, stop, width, encoding)
     return scratch
 
 

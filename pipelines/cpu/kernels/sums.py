@@ -8,17 +8,15 @@ from ...ir import vectors
 from ...ir.numbers import Index, Num, literal
 from ...ir.ops import type_of
 from ..blocks import Blocks
-from ..frame import Buffer, Kernel
+from ..frame import Buffer, Frame
 from ..isa import Dot
 
 
 def multiply_tile(
-    product: Dot, rows: list[Buffer], offset: Index, weights: Buffer, totals: list[Num]
+    product: Dot, rows: list[Buffer], offset: Index, columns: list[Num], totals: list[Num]
 ) -> list[Num]:
     """One step for a register tile: each row's activation at `offset`, by each vector of weights."""
-    lanes, count = vectors.lanes_of(totals[0]), len(totals) // len(rows)
-    size = lanes * product.group
-    columns = [weights.load(vector * size, size).to(product.operand) for vector in range(count)]
+    lanes, count = vectors.lanes_of(totals[0]), len(columns)
     updated = []
     for pixel, row in enumerate(rows):
         if product.group == 1:
@@ -35,18 +33,16 @@ class Bias:
     `surplus` is what the zero point, left in the activations, adds to each set's sums.
     """
 
-    def __init__(
-        self, kernel: Kernel, found: Contraction, blocks: Blocks, surplus: np.ndarray | None
-    ) -> None:
-        self._lanes, self._blocks = kernel.isa.lanes, blocks
-        self._kind = register_kind(found.op.output.dtype)
-        is_late = found.bias is None or (self._kind == "i64" and found.op.name != "tosa.matmul")
-        self._late = kernel.input(found.op.operands[2]) if is_late else None
-        self._is_scalar = is_late and type_of(found.op.operands[2]).size == 1
-        first = np.zeros(found.filters, np.int64) if is_late or found.bias is None else found.bias
+    def __init__(self, frame: Frame, conv: Contraction, blocks: Blocks, surplus: np.ndarray | None) -> None:
+        self._lanes, self._blocks = frame.isa.lanes, blocks
+        self._kind = register_kind(conv.op.output.dtype)
+        is_late = conv.bias is None or (self._kind == "i64" and conv.op.name != "tosa.matmul")
+        self._late = frame.buffer(conv.op.operands[2]) if is_late else None
+        self._is_scalar = is_late and type_of(conv.op.operands[2]).size == 1
+        first = np.zeros(conv.filters, np.int64) if is_late or conv.bias is None else conv.bias
         sets = first[None] if surplus is None else first - surplus
         self._sets = len(sets)
-        self._first = kernel.constant(blocks.pack(sets), self._kind) if sets.any() else None
+        self._first = frame.constant(blocks.pack(sets), self._kind) if sets.any() else None
 
     def start(self, weight_set: Index, block: Index, kind: str) -> list[Num]:
         """One value for each vector of the block."""

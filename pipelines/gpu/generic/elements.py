@@ -14,7 +14,7 @@ from ...ir.numbers import Index, Num, index, literal, number_type
 from ...ir.ops import Op, create, producer, type_of
 from ...ir.tensors import RESHAPES
 from ..shader import Shader
-from .halves import Carrier
+from .halves import SplitI64
 from .planning import Plan
 
 
@@ -35,7 +35,7 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Team:
+class ReductionGroup:
     """The threads that share one element's reductions. Members are `spacing` apart in their group."""
 
     size: int
@@ -47,7 +47,7 @@ class Team:
 class Elements:
     """A thread may compute several elements at once, so that their reductions share loads."""
 
-    def __init__(self, plan: Plan, shader: Shader, team: Team) -> None:
+    def __init__(self, plan: Plan, shader: Shader, team: ReductionGroup) -> None:
         self._plan, self._shader, self._team = plan, shader, team
         self._known: ChainMap[object, list[Num]] = ChainMap()
         self._loop_depth = 0
@@ -117,8 +117,8 @@ class Elements:
                 create("scf.yield", [part.value for part in carrier.pack([side(number)])])
         return carrier.unpack(list(map(Num, branch.results)))[0]
 
-    def _carrier(self, op: Op) -> Carrier:
-        return Carrier(op.output.dtype is DType.INT64 and "int64" not in self._shader.gpu.features)
+    def _carrier(self, op: Op) -> SplitI64:
+        return SplitI64(op.output.dtype is DType.INT64 and "int64" not in self._shader.gpu.features)
 
     def _nest(self, nest: Nest, positions: Sequence[Position]) -> list[Num]:
         if not nest.reduced:

@@ -9,21 +9,21 @@ from ....core.graph.errors import blaming
 from ...ir.control import ceil_div, unravel, when
 from ...ir.numbers import index
 from ...ir.ops import Op, blocks, rewrite, type_of, users
-from ..shader import Shader, Shelf
-from .elements import Elements, Position, Team
-from .launch import spread_of
-from .planning import Dispatch, Plan, can_be_shaded
+from ..shader import Shader, Shaders
+from .elements import Elements, Position, ReductionGroup
+from .launch import launch_shape_of
+from .planning import Dispatch, Plan, is_fusible
 from .tensor_cores import left_to_tensor_cores
 
 
-def generate_shaders(module: ir.Module, shelf: Shelf, tuned: bool) -> None:
+def generate_shaders(module: ir.Module, shaders: Shaders, tuned: bool) -> None:
     # Barriers keep IREE from fusions that it gets wrong, and IREE will fuse nothing here.
     rewrite(module, {"util.optimization_barrier": lambda op: op.operands})
     outer = [block for block in blocks(module.operation) if block.owner.operation.name != "linalg.generic"]
     # Inner blocks first: their dispatches then count as users of what the outer block makes.
     for block in reversed(outer):
-        ops = [op for op in map(Op, block.operations) if can_be_shaded(op)]
-        spared = left_to_tensor_cores(ops) if tuned and shelf.gpu.has_tensor_cores else set()
+        ops = [op for op in map(Op, block.operations) if is_fusible(op)]
+        spared = left_to_tensor_cores(ops) if tuned and shaders.gpu.has_tensor_cores else set()
         ops = [op for op in ops if op.result not in spared]
         plan = Plan(ops)
         # Last first, so that the ops which a shader reads are as the plan saw them.
@@ -31,7 +31,7 @@ def generate_shaders(module: ir.Module, shelf: Shelf, tuned: bool) -> None:
             op = plan.ops[value]
             named = dispatch.reductions[0].op if dispatch.reductions else op
             with ir.InsertionPoint(op.operation), named.operation.location, blaming(repr(named.source_name)):
-                (result,) = _build(module, shelf, plan, dispatch, tuned).dispatch(named.source_name)
+                (result,) = _build(shaders, plan, dispatch, tuned).dispatch(named.source_name)
             value.replace_all_uses_with(result)
         del plan
         for op in reversed(ops):
@@ -39,17 +39,17 @@ def generate_shaders(module: ir.Module, shelf: Shelf, tuned: bool) -> None:
                 op.operation.erase()
 
 
-def _build(module: ir.Module, shelf: Shelf, plan: Plan, dispatch: Dispatch, tuned: bool) -> Shader:
+def _build(shaders: Shaders, plan: Plan, dispatch: Dispatch, tuned: bool) -> Shader:
     result = type_of(dispatch.result)
-    spread = spread_of(dispatch, result.shape, shelf.gpu, tuned)
-    grid = [size // edge for size, edge in zip(result.shape, spread.tile)]
-    count, per_group = math.prod(grid), spread.threads // spread.team
+    launch = launch_shape_of(dispatch, result.shape, shaders.gpu, tuned)
+    grid = [size // edge for size, edge in zip(result.shape, launch.tile)]
+    count, per_group = math.prod(grid), launch.threads // launch.team
     shader = Shader(
-        module, shelf, "reduce" if dispatch.reductions else "map", ceil_div(count, per_group), spread.threads
+        shaders, "reduce" if dispatch.reductions else "map", ceil_div(count, per_group), launch.threads
     )
     with shader.body() as (group, thread):
-        team = Team(spread.team, thread // per_group if spread.team > 1 else 0, thread, per_group)
-        number = group * per_group + (thread % per_group if spread.team > 1 else thread)
+        team = ReductionGroup(launch.team, thread // per_group if launch.team > 1 else 0, thread, per_group)
+        number = group * per_group + (thread % per_group if launch.team > 1 else thread)
         # Spare threads repeat the last element, since they too must reach every barrier.
         has_spare = shader.groups * per_group != count
         own = number.at_most(count - 1) if has_spare else number
@@ -59,7 +59,7 @@ def _build(module: ir.Module, shelf: Shelf, plan: Plan, dispatch: Dispatch, tune
             corner = positions[0].axes
             positions = [
                 Position.at([at + step * size for at, step, size in zip(corner, steps, grid)], result.shape)
-                for steps in itertools.product(*map(range, spread.tile))
+                for steps in itertools.product(*map(range, launch.tile))
             ]
         values = Elements(plan, shader, team).compute(dispatch.result, positions)
         output = shader.output(result)

@@ -10,7 +10,7 @@ from ...ir.numbers import Num
 
 
 @dataclass(frozen=True)
-class Carrier:
+class SplitI64:
     is_split: bool
 
     def pack(self, values: Sequence[Num]) -> list[Num]:

@@ -16,20 +16,20 @@ _TILE_EDGES = (4, 2)
 
 
 @dataclass(frozen=True)
-class Spread:
+class LaunchShape:
     threads: int
     team: int
     # How many elements a thread takes along each axis of the result.
     tile: Shape
 
 
-def spread_of(dispatch: Dispatch, shape: Shape, gpu: Gpu, tuned: bool) -> Spread:
+def launch_shape_of(dispatch: Dispatch, shape: Shape, gpu: Gpu, tuned: bool) -> LaunchShape:
     plain = (1,) * len(shape)
     if not dispatch.reductions or dispatch.reduces_in_branch:
-        return Spread(_GROUP_THREADS, 1, plain)
+        return LaunchShape(_GROUP_THREADS, 1, plain)
     team = _team_size(dispatch, math.prod(shape), gpu, tuned)
     has_reuse = any(len(nest.read) == 2 and nest.terms >= _LEAST_TERMS for nest in dispatch.reductions)
-    return Spread(
+    return LaunchShape(
         max(_GROUP_THREADS, team), team, _tile(shape) if tuned and has_reuse and team == 1 else plain
     )
 

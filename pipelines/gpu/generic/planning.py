@@ -98,7 +98,9 @@ class Plan:
         if nest.reduced:
             fits_branch = not readers[0].in_branch or nest.terms <= _MOST_TERMS_IN_BRANCH
             return is_read_once and not readers[0].in_loop and fits_branch
-        return is_read_once or (nest.cost <= _CHEAP_OPS and operands <= 2 and not self._could_be_tail(nest))
+        return is_read_once or (
+            nest.cost <= _CHEAP_OPS and operands <= 2 and not self._could_be_epilogue(nest)
+        )
 
     def _is_concatenation(self, op: Op) -> bool:
         """As opposed to padding, where one side costs nothing to read."""
@@ -107,7 +109,7 @@ class Plan:
         background = producer(op.operands[1])
         return background is None or background.name not in _SOURCES
 
-    def _could_be_tail(self, nest: Nest) -> bool:
+    def _could_be_epilogue(self, nest: Nest) -> bool:
         """Whether storing this result spares the storing of an operand."""
         for operand in (nest.op.operands[at] for at in nest.read):
             if type_of(operand).size != nest.op.output.size:
@@ -150,7 +152,7 @@ class Plan:
         return [*needs, (op.operands[-1], reader)] if nest.reduced else needs
 
 
-def can_be_shaded(op: Op) -> bool:
+def is_fusible(op: Op) -> bool:
     if op.name in _SLICES:
         return has_static_offsets(op)
     return op.name in (*_SOURCES, *RESHAPES, "linalg.generic")

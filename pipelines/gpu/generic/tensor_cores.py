@@ -13,7 +13,7 @@ from ...ir.nests import Nest
 from ...ir.ops import Op, type_of
 
 _MATRIX_EDGE = 16
-# Below this, the dispatches that the tail and the padding then need cost more than is gained.
+# Below this, the dispatches that the epilogue and the padding then need cost more than is gained.
 _LEAST_MULTIPLY_ADDS = 1 << 18
 # With both operands read directly: two widenings, a product and a sum.
 _PRODUCT_OPS = 4

@@ -4,11 +4,12 @@ from iree.compiler import ir
 
 from ....core.composites.lstm import GATES, cell_step, gate
 from ....core.targets.gpus import LAVAPIPE_LOOP_LIMIT
+from ...analysis.composites import definition_of
 from ...arithmetic.algebra import REGISTERS
 from ...ir.control import ceil_div, fold, loop, ravel, unravel, when
 from ...ir.numbers import Index, Num, index, literal
-from ...ir.ops import Op, operations, rewrite, type_of
-from ..shader import Memory, Shader, Shelf
+from ...ir.ops import Op, type_of
+from ..shader import Memory, Shader, Shaders
 
 # Beyond this, one multiprocessor reads a step's weights more slowly than all of them take a dispatch.
 _MOST_UNITS = 256
@@ -16,31 +17,18 @@ _UNROLLED = 16
 _WARP = 32
 
 
-def replace_lstms(module: ir.Module, shelf: Shelf) -> None:
-    symbols = ir.SymbolTable(module.operation)
-
-    def replace_call(call: Op) -> list[ir.Value] | None:
-        layer = Op(symbols[call["callee"]])
-        return _recurrence(module, shelf, call, layer) if layer.get("lowerdeck.composite") == "lstm" else None
-
-    rewrite(module, {"func.call": replace_call})
-    called = {Op(op)["callee"] for op in operations(module.operation) if op.name == "func.call"}
-    for function in list(map(Op, module.body.operations)):
-        if function.get("lowerdeck.composite") and function["sym_name"] not in called:
-            function.operation.erase()
-
-
-def _recurrence(module: ir.Module, shelf: Shelf, call: Op, layer: Op) -> list[ir.Value] | None:
+def dispatch(shaders: Shaders, call: Op) -> list[ir.Value] | None:
     """None where the portable body must stay."""
+    layer = definition_of(call)
     steps, batch, directions, rows = call.input.shape
     units, functions = rows // GATES, set(layer["lowerdeck.gates"])
-    threads = min(ceil_div(rows, _WARP) * _WARP, shelf.gpu.threads)
+    threads = min(ceil_div(rows, _WARP) * _WARP, shaders.gpu.threads)
     rounds = steps * (1 + ceil_div(rows, threads) * (units // _UNROLLED + 1)) + 1
     too_long = rounds >= LAVAPIPE_LOOP_LIMIT or directions * batch > LAVAPIPE_LOOP_LIMIT
     if len(functions) != 1 or units > _MOST_UNITS or too_long:
         return None
     names, limit = [functions.pop()] * (GATES - 1) + ["tanh"], layer["lowerdeck.cell_clip"]
-    shader = Shader(module, shelf, "lstm", directions * batch, threads)
+    shader = Shader(shaders, "lstm", directions * batch, threads)
     shader.loop_rounds = rounds
     with shader.body() as (group, thread):
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,11 +12,11 @@ import lowerdeck
 from lowerdeck._bench.profile import profile_model
 from lowerdeck.core.targets import CompileOptions, Target
 from lowerdeck.pipelines.compile import lower
-from lowerdeck.pipelines.cpu import generate
 from lowerdeck.pipelines.cpu.isa import ISAS
+from lowerdeck.pipelines.cpu.kernels import KERNELS
 from lowerdeck.pipelines.ir.ops import operations
 from lowerdeck.runtime.devices import missing_cpu_features
-from support.compiling import compile_with
+from support.compiling import compile_with, planned
 from support.devices import need_kernels
 from support.emulation import emulate
 from support.environment import sample, sample_names
@@ -44,9 +45,9 @@ def convolve(graph, x, weights, pad=1, op="CONV2D", **attributes):
     return graph.op(op, x, weights, graph.constant([0], wide), *zero_points, **attributes)
 
 
-def residual_blocks(count):
+def residual_blocks(count, size=8):
     graph = RandomGraph(0)
-    x = graph.tensor([1, 8, 8, 16], "i8")
+    x = graph.tensor([1, size, size, 16], "i8")
 
     def rescale(value, shift, dtype):
         zero_points = graph.constant([0], graph.types[value].dtype), graph.constant([0], dtype)
@@ -65,7 +66,7 @@ def residual_blocks(count):
 
 @LEVELS
 def test_a_residual_block_is_one_dispatch_and_equal_kernels_are_one_executable(level):
-    ops = lowered_ops(residual_blocks(3).model(), level)
+    ops = lowered_ops(residual_blocks(3, 96).model(), level)
     assert (ops["flow.dispatch"], ops["stream.executable"], ops["linalg.generic"]) == (3, 1, 0)
 
 
@@ -75,21 +76,23 @@ def test_a_cpu_without_kernels_takes_the_portable_path():
 
 
 @LEVELS
-def test_softmax_is_one_dispatch(level):
+def test_softmax_is_one_stage(level):
     graph = RandomGraph(0)
     x = graph.tensor([5, 100], "f32")
     powers = graph.op("EXP", graph.op("SUB", x, graph.op("REDUCE_MAX", x, axis=1)))
     graph.output(
         graph.op("MUL", powers, graph.op("RECIPROCAL", graph.op("REDUCE_SUM", powers, axis=1)), np.int8([0]))
     )
-    assert lowered_ops(graph.model(), level)["flow.dispatch"] == 1
+    assert len(planned(graph.model(), level)) == 1
 
 
 @pytest.fixture
 def winograd_kernels(monkeypatch):
     """Grows with each one that is built."""
-    built, build = [], generate.WinogradKernel.build
-    monkeypatch.setattr(generate.WinogradKernel, "build", lambda self: built.append(build(self)))
+    built, kernel = [], KERNELS["winograd"]
+    monkeypatch.setitem(
+        KERNELS, "winograd", replace(kernel, emit=lambda *stage: built.append(kernel.emit(*stage)))
+    )
     return built
 
 
@@ -168,14 +171,14 @@ def test_whole_networks_are_exact_on_one_thread_and_two(name):
 
 
 def test_linear_layers_merge_only_where_that_is_less_work():
-    for widths, dispatches in (((8, 30, 9), 1), ((30, 4, 30), 2)):
+    for widths, stages in (((8, 30, 9), 1), ((30, 4, 30), 2)):
         graph = RandomGraph(3)
         value, zero = graph.tensor([1, 5, widths[0]], "f32"), np.float32([0])
         for rows, columns in itertools.pairwise(widths):
             value = graph.op("MATMUL", value, graph.values([1, rows, columns], "f32"), zero, zero)
             value = graph.op("ADD", value, graph.values([1, 1, columns], "f32"))
         graph.output(value)
-        assert {lowered_ops(graph.model(), level)["flow.dispatch"] for level in ISAS} == {dispatches}
+        assert {len(planned(graph.model(), level)) for level in ISAS} == {stages}
         assert lowerdeck.check(graph.model()).ok
 
 

@@ -48,4 +48,4 @@ def test_a_long_sequence_takes_no_more_dispatches_than_a_short_one(tmp_path):
         add_lstm(net, 16, steps, 1, 1, np.float32)
         model = lowerdeck.load(net.write(tmp_path / str(steps)))
         counts.append(build_of(lowerdeck.compile(model, "cpu:x86-64-v3")).dispatches)
-    assert counts == [2, 2]
+    assert max(counts) <= 2

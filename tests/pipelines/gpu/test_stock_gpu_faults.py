@@ -11,7 +11,7 @@ import lowerdeck
 from lowerdeck.core.graph import BackendError
 from lowerdeck.core.targets import BuildInfo, CompileOptions, Target
 from lowerdeck.pipelines.compile import lower
-from lowerdeck.pipelines.gpu.generic.halves import Carrier
+from lowerdeck.pipelines.gpu.generic.halves import SplitI64
 from lowerdeck.pipelines.iree.patching import BLANK_COUNT
 from lowerdeck.pipelines.iree.reflection import describe_artifact
 from lowerdeck.pipelines.iree.run import run_iree
@@ -149,7 +149,7 @@ def test_cooperative_matrices_come_with_the_memory_model_that_they_require():
 
 
 def test_emulated_int64_passes_through_a_loop(monkeypatch):
-    monkeypatch.setattr("lowerdeck.pipelines.gpu.generic.elements.Carrier", lambda _: Carrier(False))
+    monkeypatch.setattr("lowerdeck.pipelines.gpu.generic.elements.SplitI64", lambda _: SplitI64(False))
     model = graph_of(lambda g: product(g, np.int16, 2, 9, 2, "i48")).model()
     with known_fault(BackendError, r"materialization from \('i64'\) to \('vector<2xi32>'\)"):
         compile_with(model, "vulkan:valhall", use_cache=False)

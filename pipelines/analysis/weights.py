@@ -1,0 +1,192 @@
+"""Weights as a model stores them, found behind the ops that widen them."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from iree.compiler import ir
+
+from ...core.graph import DType, Shape
+from ..ir.constants import constant_value
+from ..ir.control import strides_of
+from ..ir.ops import Op, producer, type_of
+from .access import strided
+
+NARROW_TYPES = (DType.INT4, DType.INT8, DType.FP16, DType.BF16)
+_WIDE_TYPES = (DType.INT32, DType.FP16, DType.FP32)
+# Exporters write a handful of ops. The bound stops the search in a long chain of activations.
+_MOST_STEPS = 12
+# Whole numbers up to this, less any stored byte, are exact even in f16.
+_LARGEST_ZERO_POINT = 1024
+# Weights are tested a piece at a time, to keep the temporaries small and to stop early.
+_PIECE = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """Each weight is `(stored - zero_point) * scale`, rounded to `widened`.
+
+    The weights in a box of shape `block` share one element of `scale` and of `zero_point`.
+    """
+
+    stored: np.ndarray
+    dtype: DType
+    widened: DType
+    block: Shape
+    scale: np.ndarray | None = None
+    zero_point: np.ndarray | None = None
+
+    @staticmethod
+    def plain(stored: np.ndarray, dtype: DType) -> "Weights":
+        return Weights(stored, dtype, dtype, stored.shape)
+
+    @property
+    def grid(self) -> Shape:
+        """The shape of `scale` and `zero_point`."""
+        return tuple(size // length for size, length in zip(self.stored.shape, self.block))
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """Floats as f32, and integers in a type that holds them."""
+        wide = np.float32 if self.widened.is_float else np.int16 if self.dtype.bits <= 8 else np.int32
+        if self.scale is None and self.zero_point is None:
+            return self.stored.astype(wide, copy=False) if self.widened.is_float else self.stored
+        values: np.ndarray = self.stored.astype(wide).reshape(
+            [n for pair in zip(self.grid, self.block) for n in pair]
+        )
+        each = [n for size in self.grid for n in (size, 1)]
+        with np.errstate(all="ignore"):
+            if self.zero_point is not None:
+                values -= self.zero_point.reshape(each).astype(wide)
+            if self.scale is not None:
+                values *= self.scale.reshape(each)
+                values = values.astype(self.widened.numpy, copy=False)
+        return values.astype(wide, copy=False).reshape(self.stored.shape)
+
+    def less(self, zero_point: int) -> "Weights":
+        """Plain integer weights, as a contraction sees them."""
+        return replace(self, zero_point=np.full(self.grid, zero_point)) if zero_point else self
+
+    @cached_property
+    def fit_f16(self) -> bool:
+        """Whether f32 weights are f16 ones that an importer or an exporter has widened."""
+        flat = self.stored.ravel("K")
+        pieces = (flat[start : start + _PIECE] for start in range(0, flat.size, _PIECE))
+        with np.errstate(all="ignore"):
+            return self.dtype is DType.FP32 and all((p.astype(np.float16) == p).all() for p in pieces)
+
+
+def weights_of(value: ir.Value, steps: int = _MOST_STEPS) -> Weights | None:
+    """A constant, or one behind CAST, SUB, MUL and layout ops. None for what comes at run time."""
+    stored, op = constant_value(value), producer(value)
+    if stored is not None:
+        return Weights.plain(stored, type_of(value).dtype)
+    if op is None or op.name not in _STEPS or not steps:
+        return None
+    source = op.operands[_weight_operand(op)]
+    weights = weights_of(source, steps - 1) if type_of(source).size == op.output.size else None
+    return weights and _STEPS[op.name](op, weights)
+
+
+def widening_ops(value: ir.Value) -> list[Op]:
+    """The ops that `weights_of` looks through, last first."""
+    op = producer(value)
+    return [op, *widening_ops(op.operands[_weight_operand(op)])] if op and op.name in _STEPS else []
+
+
+def _weight_operand(op: Op) -> int:
+    """A scale may stand on either side."""
+    return int(op.name == "tosa.mul" and type_of(op.operands[1]).size > op.input.size)
+
+
+def _cast(op: Op, weights: Weights) -> Weights | None:
+    wide = op.output.dtype
+    is_exact = wide is DType.FP32 or not weights.widened.is_float
+    if (
+        weights.dtype not in NARROW_TYPES
+        or wide not in _WIDE_TYPES
+        or not is_exact
+        or op.get("input_unsigned")
+    ):
+        return None
+    # A product that was rounded to f16 stays so.
+    return weights if weights.scale is not None else replace(weights, widened=wide)
+
+
+def _subtract(op: Op, weights: Weights) -> Weights | None:
+    offset = weights_of(op.operands[1])
+    is_plain = weights.scale is None and weights.zero_point is None
+    if offset is None or weights.dtype not in (DType.INT4, DType.INT8) or not is_plain:
+        return None
+    whole = offset.values.round().clip(-_LARGEST_ZERO_POINT, _LARGEST_ZERO_POINT)
+    return _sharing(weights, None, whole) if (whole == offset.values).all() else None
+
+
+def _multiply(op: Op, weights: Weights) -> Weights | None:
+    factor = weights_of(op.operands[1 - _weight_operand(op)])
+    is_widened = weights.widened.is_float and weights.widened is not weights.dtype
+    if factor is None or not is_widened or weights.scale is not None:
+        return None
+    is_broadcast = all(length in (1, size) for length, size in zip(weights.block, weights.stored.shape))
+    return _sharing(weights, factor.values, weights.zero_point) if is_broadcast else None
+
+
+def _sharing(weights: Weights, scale: np.ndarray | None, zero_point: np.ndarray | None) -> Weights:
+    """`scale` and `zero_point` broadcast over the weights."""
+    grid = np.broadcast_shapes(*(np.shape(part) for part in (scale, zero_point) if part is not None))
+    scale, zero_point = (
+        None if part is None else np.broadcast_to(part, grid) for part in (scale, zero_point)
+    )
+    block = tuple(size // count for size, count in zip(weights.stored.shape, grid))
+    return replace(weights, block=block, scale=scale, zero_point=zero_point)
+
+
+def _transpose(op: Op, weights: Weights) -> Weights:
+    order = op["perms"]
+    stored, scale, zero_point = (
+        None if part is None else part.transpose(order)
+        for part in (weights.stored, weights.scale, weights.zero_point)
+    )
+    assert stored is not None
+    block = tuple(weights.block[axis] for axis in order)
+    return replace(weights, stored=stored, block=block, scale=scale, zero_point=zero_point)
+
+
+def _reshape(op: Op, weights: Weights) -> Weights | None:
+    block = _reshaped_block(weights, op.output.shape)
+    if block is None:
+        return None
+    moved = replace(weights, stored=weights.stored.reshape(op.output.shape), block=block)
+    scale, zero_point = (
+        None if p is None else p.reshape(moved.grid) for p in (moved.scale, moved.zero_point)
+    )
+    return replace(moved, scale=scale, zero_point=zero_point)
+
+
+def _reshaped_block(weights: Weights, shape: Shape) -> Shape | None:
+    """None where the weights that share a scale are no longer a box."""
+    sizes = tuple(n for pair in zip(weights.grid, weights.block) for n in pair)
+    runs = list(strided(sizes, [s for stride in strides_of(weights.grid) for s in (stride, 0)]).runs)
+    block = []
+    # Each new axis takes its elements from the innermost runs that are left: shared ones first, if any.
+    for size in reversed(shape):
+        shared, left = 1, size
+        while left > 1:
+            length, stride = runs.pop()
+            taken = math.gcd(length, left)
+            if taken != min(length, left) or (not stride and shared * left != size):
+                return None
+            runs += [(length // taken, stride * taken)] if length > taken else []
+            shared, left = shared * (1 if stride else taken), left // taken
+        block.append(shared)
+    return tuple(reversed(block))
+
+
+_STEPS = {
+    "tosa.cast": _cast,
+    "tosa.mul": _multiply,
+    "tosa.reshape": _reshape,
+    "tosa.sub": _subtract,
+    "tosa.transpose": _transpose,
+}

@@ -1,0 +1,68 @@
+"""Changes to the graph, before planning, that give kernels less to do or a form that they take."""
+
+import numpy as np
+from iree.compiler import ir
+
+from ...core.graph import DType, TensorType
+from ..analysis.weights import weights_of
+from ..ir import tensors
+from ..ir.constants import array_to_dense, tensor_constant
+from ..ir.ops import Op, create, mlir_type, producer, rewrite, users
+from ..passes.fold_constants import remove_dead_ops
+
+
+def _only_feeder(value: ir.Value, name: str) -> Op | None:
+    op = producer(value)
+    return op if op and op.name == name and len(users(value)) == 1 else None
+
+
+def _merged(second: Op) -> ir.Value | None:
+    """Two f32 MATMULs by constants, with only a bias between them, become one where that is less work."""
+    add = _only_feeder(second.operands[0], "tosa.add")
+    first = _only_feeder((add or second).operands[0], "tosa.matmul")
+    if first is None or first.input.dtype is not DType.FP32 or first.output != second.input:
+        return None
+    before, after = weights_of(first.operands[1]), weights_of(second.operands[1])
+    bias = add.constant(1) if add else np.zeros((1, 1, 1))
+    if before is None or after is None or bias is None or bias.shape[1] != 1:
+        return None
+    (_, rows, middle), columns = before.stored.shape, second.output.shape[2]
+    # Bytes count, not weights: the merged ones are f32.
+    if 4 * rows * columns >= middle * (rows * before.stored.itemsize + columns * after.stored.itemsize):
+        return None
+    inner, outer = before.values, after.values
+    with np.errstate(all="ignore"):
+        weights = (inner.astype(np.float64) @ outer).astype(np.float32)
+        bias = (np.broadcast_to(bias, (len(outer), 1, outer.shape[1])).astype(np.float64) @ outer).astype(
+            np.float32
+        )
+    if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
+        return None
+    operands = [first.operands[0], tensor_constant(weights, DType.FP32), *second.operands[2:]]
+    product = create("tosa.matmul", operands, [second.result.type]).result
+    return create("tosa.add", [product, tensor_constant(bias, DType.FP32)], [product.type]).result
+
+
+def _with_repeated_channels(op: Op) -> ir.Value | None:
+    """With a channel multiplier, a TILE first gives each filter a channel of its own."""
+    weights = op.constant(1)
+    if weights is None or weights.shape[3] == 1:
+        return None
+    height, width, channels, copies = weights.shape
+    multiples = array_to_dense(np.array([1, copies]), DType.SHAPE)
+    repeated = create(
+        "tosa.tile",
+        [
+            tensors.reshape(op.operands[0], (op.input.size, 1)),
+            create("tosa.const_shape", results=[ir.Type.parse("!tosa.shape<2>")], values=multiples).result,
+        ],
+        [mlir_type(TensorType((op.input.size, copies), op.input.dtype))],
+    )
+    op.operation.operands[0] = tensors.reshape(repeated.result, (*op.input.shape[:3], channels * copies))
+    op.operation.operands[1] = tensors.reshape(op.operands[1], (height, width, channels * copies, 1))
+    return None
+
+
+def prepare_for_kernels(module: ir.Module) -> None:
+    rewrite(module, {"tosa.matmul": _merged, "tosa.depthwise_conv2d": _with_repeated_channels})
+    remove_dead_ops(module)

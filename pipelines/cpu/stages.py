@@ -1,0 +1,109 @@
+"""A stage is one kernel's share of a graph. Where it runs, and where its tensors lie, is not its concern."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from iree.compiler import ir
+
+from ...core.graph import TensorType
+from ..analysis.contractions import Contraction
+from ..analysis.fusion import Fusion, Group
+from ..ir.ops import Op, type_of
+from .frame import Frame
+from .isa import FLOAT_DOT, Dot, Isa
+from .tiling import Tile
+
+
+@dataclass(frozen=True)
+class Machine:
+    isa: Isa
+    # Whether the graph is large enough for threads to share it.
+    threaded: bool = False
+
+
+@dataclass(frozen=True)
+class Work:
+    """The ops that a kernel is asked to compute."""
+
+    machine: Machine
+    group: Group
+    # The head, if it is a convolution or MATMUL.
+    contraction: Contraction | None = None
+
+    @property
+    def op(self) -> Op:
+        """The heaviest, after which the stage is named."""
+        return self.group.head or self.group.root
+
+    @property
+    def conv(self) -> Contraction:
+        assert self.contraction is not None
+        return self.contraction
+
+    @property
+    def is_depthwise(self) -> bool:
+        """With constant weights, and one filter for each channel."""
+        conv = self.contraction if self.op.name == "tosa.depthwise_conv2d" else None
+        return conv is not None and conv.weights is not None and conv.filters == conv.channels
+
+    @property
+    def wide_dot(self) -> Dot:
+        """The dot instruction for activations that do not fit a byte."""
+        return FLOAT_DOT if self.conv.is_float else self.machine.isa.word_dot
+
+
+Emit = Callable[[Frame, Work, Tile], None]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Of the kernels that apply, the one whose tile costs the fewest cycles is taken."""
+
+    applies: Callable[[Work], bool]
+    cost: Callable[[Work], Tile]
+    emit: Emit
+    fusion: Fusion = Fusion.NONE
+    # How long the rows are that the epilogue gets.
+    channels: Callable[[Op], int] = lambda op: op.output.shape[-1]
+    # A stage before the kernel's own, for tiles that ask for their run-time weights to be packed.
+    pack: Emit | None = None
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The packed weights of the op that gives `result`: a tensor that only stages know of."""
+
+    result: ir.Value
+    type: TensorType
+
+
+Tensor: TypeAlias = "ir.Value | Packed"
+
+
+def tensor_type(tensor: Tensor) -> TensorType:
+    return tensor.type if isinstance(tensor, Packed) else type_of(tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    kernel: str
+    work: Work
+    tile: Tile
+    # Constants are not among these: a kernel packs them as it needs.
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    write_loops: Emit
+    # Places in the block: of the stage's last op, and of the first op outside all stages that reads a result.
+    position: int = 0
+    first_outside_reader: int | None = None
+
+    def emit(self, frame: Frame) -> None:
+        self.write_loops(frame, self.work, self.tile)
+
+    def __str__(self) -> str:
+        ops = "+".join(op.short_name for op in self.work.group.ops)
+        inputs, outputs = (
+            ", ".join(str(tensor_type(t)) for t in side) for side in (self.inputs, self.outputs)
+        )
+        return f"{self.kernel} {self.work.op.source_name!r}: {ops} ({inputs}) -> {outputs}, {self.tile}"

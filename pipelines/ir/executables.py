@@ -1,0 +1,111 @@
+"""Executables written by hand, for the CPU and GPUs alike: their bindings, and their dispatches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from iree.compiler import ir
+
+from ...core.graph import TensorType
+from .numbers import Num, emit, index
+from .ops import create, mlir_type, module_of
+
+_SKELETON = """
+stream.executable private @kernel {{
+  stream.executable.export public @kernel workgroups() -> (index, index, index) {{
+    %one = arith.constant 1 : index
+    stream.return %one, %one, %one : index, index, index
+  }}
+  builtin.module {{
+    func.func @kernel() attributes {{translation_info = #iree_codegen.translation_info<
+        pipeline = #iree_codegen.no_pipeline {workgroup_size}>}} {{
+      %zero = arith.constant 0 : index
+      %end_of_declarations = arith.constant 0 : index
+      return
+    }}
+  }}
+}}
+"""
+
+
+@dataclass
+class Executables:
+    """Those of one module. Equal ones are compiled once."""
+
+    names: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Binding:
+    """An operand of the dispatch, or the type of a result, and the memrefs through which the code sees it."""
+
+    source: ir.Value | TensorType
+    views: list[ir.Value] = field(default_factory=list)
+
+
+class Executable:
+    """Write the code at `body`, then `dispatch` it where the results are wanted."""
+
+    def __init__(self, executables: Executables, family: str, threads: int | None = None) -> None:
+        self._executables, self._family = executables, family
+        self._bindings: list[Binding] = []
+        size = f"workgroup_size = [{threads}, 1, 1]" if threads else ""
+        self._holder = ir.Module.parse(_SKELETON.format(workgroup_size=size))
+        self._executable = self._holder.body.operations[0].operation
+        self._export, inner, _ = (op.operation for op in self._executable.regions[0].blocks[0].operations)
+        self._function = inner.regions[0].blocks[0].operations[0].operation
+        self._block = self._function.regions[0].blocks[0]
+        zero, marker, end = self._block.operations
+        self._zero = zero.result
+        self.declarations, self.body = ir.InsertionPoint(marker), ir.InsertionPoint(end)
+
+    def workgroup_id(self, axis: int = 0) -> Num:
+        dimension = ir.IntegerAttr.get(ir.IndexType.get(), axis)
+        return emit("stream.dispatch.workgroup.id", [], "index", None, dimension=dimension)
+
+    def bind(self, source: ir.Value | TensorType) -> Binding:
+        self._bindings.append(Binding(source))
+        return self._bindings[-1]
+
+    def view(self, binding: Binding, memref: str) -> ir.Value:
+        with self.declarations:
+            # `dispatch` fills in the binding, once the order of the operands is known.
+            span = create("stream.binding.subspan", [self._zero, self._zero], [ir.Type.parse(memref)])
+        binding.views.append(span.result)
+        return span.result
+
+    def dispatch(self, workgroups: Sequence[int]) -> dict[Binding, ir.Value]:
+        operands = {b: b.source for b in self._bindings if not isinstance(b.source, TensorType)}
+        results = {b: mlir_type(b.source) for b in self._bindings if isinstance(b.source, TensorType)}
+        for binding in (*operands, *results):
+            argument = self._block.add_argument(ir.Type.parse("!stream.binding"), ir.Location.current)
+            for view in binding.views:
+                view.owner.operands[0] = argument
+        signature = ir.FunctionType.get([argument.type for argument in self._block.arguments], [])
+        self._function.attributes["function_type"] = ir.TypeAttr.get(signature)
+        counts = self._export.regions[0].blocks[0].operations[1]
+        with ir.InsertionPoint(counts):
+            for axis, count in enumerate(workgroups):
+                counts.operands[axis] = index(count).value
+        symbol = self._add_to_module()
+        call = create(
+            "flow.dispatch",
+            list(operands.values()),
+            list(results.values()),
+            entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([symbol, symbol])]),
+            operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, len(operands), 0, 0]),
+        )
+        return dict(zip(results, call.results))
+
+    def _add_to_module(self) -> str:
+        """Gives the name of the first executable that equals this one."""
+        code = self._executable.get_asm(print_generic_op_form=True, use_local_scope=True)
+        names = self._executables.names
+        if code not in names:
+            name = names[code] = f"{self._family}_{len(names)}"
+            for op in (self._executable, self._export, self._function):
+                op.attributes["sym_name"] = ir.StringAttr.get(name)
+            self._export.attributes["function_ref"] = ir.FlatSymbolRefAttr.get(name)
+            self._executable.move_before(
+                module_of(ir.InsertionPoint.current.block.owner).regions[0].blocks[0].operations[0]
+            )
+        return names[code]
