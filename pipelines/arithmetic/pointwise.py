@@ -10,7 +10,7 @@ from ...core.graph import DType
 from ..ir.numbers import Num
 from ..ir.ops import Op
 from . import quantised, transcendental
-from .registers import register_kind, wrap
+from .registers import register_type, wrap
 
 
 def _plain(function: Callable[..., Num]) -> Callable[..., Num]:
@@ -45,8 +45,8 @@ def _intdiv(x: Num, y: Num) -> Num:
 
 def _mul(op: Op, x: Num, y: Num, shift: Num) -> Num:
     if op.input.dtype is not DType.INT32 or op.scalar(2) == 0:
-        kind = register_kind(op.output.dtype)
-        return x.to(kind) * y.to(kind)
+        element = register_type(op.output.dtype)
+        return x.to(element) * y.to(element)
     return (shift > 0).select(quantised.scale(x, y, shift).to("i32"), x * y)
 
 
@@ -73,24 +73,24 @@ def _negate(op: Op, x: Num, input_zp: Num, output_zp: Num) -> Num:
 
 def _cast(op: Op, x: Num) -> Num:
     target = op.output.dtype
-    kind = register_kind(target)
+    element = register_type(target)
     if op.get("input_unsigned"):
         x = x.zero_extend("i64") & ((1 << op.input.dtype.bits) - 1)
     if target is DType.BOOL:
         return x.compare("ne", 0)
     if target.is_float:
-        return x if x.is_float else _to_float(x.to("i32") if x.kind == "i1" else x, target)
+        return x if x.is_float else _to_float(x.to("i32") if x.element == "i1" else x, target)
     if not x.is_float:
-        return wrap(x.to(kind), target)
+        return wrap(x.to(element), target)
     low, high = target.range
     # The top of a wide range has no f32, so the conversion stops below it and the rest is selected.
     top = float(high) if target.bits <= 24 else (high + 1) * (1 - 2.0**-24)
-    rounded = transcendental.round_to_even(x.is_nan().select(0.0, x).clip(float(low), top)).to(kind)
+    rounded = transcendental.round_to_even(x.is_nan().select(0.0, x).clip(float(low), top)).to(element)
     return (x > top).select(high, rounded)
 
 
 def _to_float(x: Num, target: DType) -> Num:
-    if target is not DType.BF16 or x.kind != "i32":
+    if target is not DType.BF16 or x.element != "i32":
         return x.to("f32")
     # Rounding twice could go wrong, so bits that f32 would drop are gathered into one that it keeps.
     sticky = (x | ((x & 0xFF) + 0xFF)) & ~0xFF

@@ -5,22 +5,22 @@ from ..ir.numbers import Num, literal
 from . import small_floats
 
 
-def register_kind(dtype: DType) -> str:
+def register_type(dtype: DType) -> str:
     if dtype.is_float:
         return "f32"
     return "i1" if dtype is DType.BOOL else "i64" if dtype.bits > 32 else "i32"
 
 
 def register_dtype(dtype: DType) -> DType:
-    return {"f32": DType.FP32, "i1": DType.BOOL, "i32": DType.INT32, "i64": DType.INT64}[register_kind(dtype)]
+    return {"f32": DType.FP32, "i1": DType.BOOL, "i32": DType.INT32, "i64": DType.INT64}[register_type(dtype)]
 
 
 def widen(stored: Num | float, dtype: DType) -> Num:
     if not isinstance(stored, Num):
-        return literal(stored, register_kind(dtype))
+        return literal(stored, register_type(dtype))
     if dtype in small_floats.FORMATS:
         return small_floats.decode(stored.bitcast(f"i{dtype.bits}").zero_extend("i32"), dtype)
-    return stored.to(register_kind(dtype))
+    return stored.to(register_type(dtype))
 
 
 def narrow(value: Num, dtype: DType) -> Num:

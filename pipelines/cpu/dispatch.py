@@ -15,7 +15,7 @@ from ..ir.executables import Binding, Executable, Executables
 from ..ir.numbers import Index, bits_of, i64_attribute, index
 from ..ir.ops import create
 from ..ir.tensors import behind_reshapes
-from .frame import ALIGNMENT, SCRATCH_BYTES, Buffer, stored_kind
+from .frame import ALIGNMENT, SCRATCH_BYTES, Buffer, stored_type
 from .isa import Isa, call_intrinsic
 from .schedule import Dispatch
 from .stages import Packed, Tensor, tensor_type
@@ -65,8 +65,8 @@ class DispatchWriter:
             self._stack.set_type(ir.Type.parse(f"memref<{self._stack_bytes}xi8>"))
         if self._pool_binding:
             self._pool_binding.source = tensor_constant(np.frombuffer(self._pool, np.int8), DType.INT8)
-            for kind, view in self._pool_views.items():
-                view.set_type(ir.Type.parse(_memref(len(self._pool) * 8 // bits_of(kind), kind)))
+            for element, view in self._pool_views.items():
+                view.set_type(ir.Type.parse(_memref(len(self._pool) * 8 // bits_of(element), element)))
         values = self._executable.dispatch([self._workgroups])
         self._results.update({tensor: values[binding] for tensor, binding in self._outputs.items()})
         return values[self._clock] if self._clock else None
@@ -93,33 +93,33 @@ class DispatchWriter:
             if known is None:
                 self._buffers[source] = self._bind(whole, self._results.get(source, source))[1]
             else:
-                packed = self.constant(known, stored_kind(whole.dtype))
+                packed = self.constant(known, stored_type(whole.dtype))
                 self._buffers[source] = replace(packed, is_bool=whole.dtype is DType.BOOL)
         return self._buffers[source]
 
-    def constant(self, array: np.ndarray, kind: str) -> Buffer:
-        flat = np.ascontiguousarray(array, DType(kind).numpy).reshape(-1)
+    def constant(self, array: np.ndarray, element: str) -> Buffer:
+        flat = np.ascontiguousarray(array, DType(element).numpy).reshape(-1)
         if flat.nbytes >= _OWN_OPERAND_BYTES:
             with self._place:
                 value = tensor_constant(flat.view(np.int8), DType.INT8)
-            return self._bind(TensorType(flat.shape, DType(kind)), value)[1]
+            return self._bind(TensorType(flat.shape, DType(element)), value)[1]
         # The pool's value, and so the length of its views, are known only at the end.
         self._pool_binding = self._pool_binding or self._executable.bind(TensorType((), DType.INT8))
-        if kind not in self._pool_views:
-            self._pool_views[kind] = self._executable.view(self._pool_binding, _memref(1, kind))
+        if element not in self._pool_views:
+            self._pool_views[element] = self._executable.view(self._pool_binding, _memref(1, element))
         origin = len(self._pool) // flat.itemsize
         self._pool += flat.tobytes() + bytes(-flat.nbytes % ALIGNMENT)
-        return Buffer(self._pool_views[kind], kind, origin)
+        return Buffer(self._pool_views[element], element, origin)
 
-    def scratch(self, kind: str, size: int) -> Buffer:
+    def scratch(self, element: str, size: int) -> Buffer:
         """On the stack while there is room, and then in a temporary tensor."""
         size += -size % ALIGNMENT
-        start, end = self._stack_top, self._stack_top + size * bits_of(kind) // 8
+        start, end = self._stack_top, self._stack_top + size * bits_of(element) // 8
         if end > _STACK_BYTES:
-            _, temporary = self._bind(TensorType((self._workgroups, size), DType(kind)))
+            _, temporary = self._bind(TensorType((self._workgroups, size), DType(element)))
             return temporary.shifted(self._workgroup * size)
         self._stack_top, self._stack_bytes = end, max(end, self._stack_bytes)
-        return self._on_stack(TensorType((size,), DType(kind)), start)
+        return self._on_stack(TensorType((size,), DType(element)), start)
 
     def _output(self, tensor: Tensor) -> Buffer:
         if tensor in self._dispatch.arena:
@@ -128,13 +128,13 @@ class DispatchWriter:
         return buffer
 
     def _bind(self, whole: TensorType, operand: ir.Value | None = None) -> tuple[Binding, Buffer]:
-        kind = stored_kind(whole.dtype)
+        element = stored_type(whole.dtype)
         binding = self._executable.bind(whole if operand is None else operand)
-        view = self._executable.view(binding, _memref(whole.size, kind))
-        return binding, Buffer(view, kind, is_bool=whole.dtype is DType.BOOL)
+        view = self._executable.view(binding, _memref(whole.size, element))
+        return binding, Buffer(view, element, is_bool=whole.dtype is DType.BOOL)
 
     def _on_stack(self, whole: TensorType, offset: int) -> Buffer:
-        kind = stored_kind(whole.dtype)
+        element = stored_type(whole.dtype)
         with self._executable.declarations:
             if self._stack is None:
                 self._stack = create(
@@ -143,11 +143,11 @@ class DispatchWriter:
                     alignment=i64_attribute(ALIGNMENT),
                     operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]),
                 ).result
-            typed = ir.Type.parse(f"memref<{whole.size}x{kind}>")
+            typed = ir.Type.parse(f"memref<{whole.size}x{element}>")
             view = create("memref.view", [self._stack, index(offset).value], [typed]).result
-        return Buffer(view, kind, is_bool=whole.dtype is DType.BOOL)
+        return Buffer(view, element, is_bool=whole.dtype is DType.BOOL)
 
 
-def _memref(size: int, kind: str) -> str:
+def _memref(size: int, element: str) -> str:
     # IREE packs tensors into larger allocations, so a binding may start anywhere in one.
-    return f"memref<{size}x{kind}, strided<[1], offset: ?>>"
+    return f"memref<{size}x{element}, strided<[1], offset: ?>>"

@@ -19,7 +19,7 @@ SCRATCH_BYTES = 64 << 10
 ALIGNMENT = 64
 
 
-def stored_kind(dtype: DType) -> str:
+def stored_type(dtype: DType) -> str:
     return dtype.mlir if dtype.is_float else f"i{8 * dtype.numpy.itemsize}"
 
 
@@ -28,7 +28,7 @@ class Buffer:
     """Flat memory. `load` and `store` move its bits; `read` and `write` convert to and from registers."""
 
     memref: ir.Value
-    kind: str
+    element: str
     origin: Index = 0
     is_bool: bool = False
 
@@ -37,7 +37,7 @@ class Buffer:
 
     def load(self, offset: Index, lanes: int | None = None) -> Num:
         operands = [Num(self.memref, "memref"), index(self.origin + offset)]
-        return emit("memref.load" if lanes is None else "vector.load", operands, self.kind, lanes)
+        return emit("memref.load" if lanes is None else "vector.load", operands, self.element, lanes)
 
     def store(self, value: Num, offset: Index) -> None:
         operands = [value.value, self.memref, index(self.origin + offset).value]
@@ -45,10 +45,10 @@ class Buffer:
 
     def read(self, offset: Index, lanes: int | None = None) -> Num:
         loaded = self.load(offset, lanes)
-        return loaded.compare("ne", 0) if self.is_bool else widen(loaded, DType(self.kind))
+        return loaded.compare("ne", 0) if self.is_bool else widen(loaded, DType(self.element))
 
     def write(self, value: Num, offset: Index) -> None:
-        self.store(narrow(value, DType(self.kind)), offset)
+        self.store(narrow(value, DType(self.element)), offset)
 
 
 class Frame(Protocol):
@@ -60,8 +60,8 @@ class Frame(Protocol):
     def buffer(self, tensor: Hashable) -> Buffer:
         """One of the stage's inputs or outputs, or a constant of the graph."""
 
-    def constant(self, array: np.ndarray, kind: str) -> Buffer:
+    def constant(self, array: np.ndarray, element: str) -> Buffer:
         """The code does not depend on its values, so equal layers share theirs."""
 
-    def scratch(self, kind: str, size: int) -> Buffer:
+    def scratch(self, element: str, size: int) -> Buffer:
         """Memory of this position of the grid alone."""

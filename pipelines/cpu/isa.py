@@ -30,10 +30,10 @@ class Dot:
         if total.is_float:
             return left.fma(right, total)
         if self.intrinsic is None:
-            return total + left.to(total.kind) * right.to(total.kind)
+            return total + left.to(total.element) * right.to(total.element)
         if self.fused:
-            return call_intrinsic(self.intrinsic, [total, left, right], total.kind, total.lanes)
-        return total + call_intrinsic(self.intrinsic, [left, right], total.kind, total.lanes)
+            return call_intrinsic(self.intrinsic, [total, left, right], total.element, total.lanes)
+        return total + call_intrinsic(self.intrinsic, [left, right], total.element, total.lanes)
 
 
 FLOAT_DOT = Dot("f32", "f32")
@@ -71,11 +71,11 @@ ISAS = {
 }
 
 
-def call_intrinsic(name: str, operands: list[Num], kind: str, lanes: int | None) -> Num:
+def call_intrinsic(name: str, operands: list[Num], element: str, lanes: int | None) -> Num:
     return emit(
         "llvm.call_intrinsic",
         operands,
-        kind,
+        element,
         lanes,
         intrin=ir.StringAttr.get(name),
         op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),

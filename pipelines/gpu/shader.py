@@ -24,15 +24,15 @@ class Memory:
     """A flat buffer. A boolean takes a byte."""
 
     memref: ir.Value
-    kind: str
+    element: str
 
     def load(self, offset: Index) -> Num:
-        stored = "i8" if self.kind == "i1" else self.kind
+        stored = "i8" if self.element == "i1" else self.element
         loaded = emit("memref.load", [Num(self.memref, "memref"), index(offset)], stored, None)
-        return loaded.compare("ne", 0) if self.kind == "i1" else loaded
+        return loaded.compare("ne", 0) if self.element == "i1" else loaded
 
     def store(self, value: Num, offset: Index) -> None:
-        stored = value.to("i8") if self.kind == "i1" else value
+        stored = value.to("i8") if self.element == "i1" else value
         create("memref.store", [stored.value, self.memref, index(offset).value])
 
 
@@ -80,21 +80,21 @@ class Shader:
     def output(self, result: TensorType) -> Memory:
         return self._bind(result, result)
 
-    def shared(self, kind: str, size: int) -> Memory:
+    def shared(self, element: str, size: int) -> Memory:
         with self._executable.declarations:
             memory = create(
                 "memref.alloc",
-                results=[ir.Type.parse(f"memref<{size}x{kind}, #gpu.address_space<workgroup>>")],
+                results=[ir.Type.parse(f"memref<{size}x{element}, #gpu.address_space<workgroup>>")],
                 operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]),
             )
-        return Memory(memory.result, kind)
+        return Memory(memory.result, element)
 
     def _bind(self, source: ir.Value | TensorType, tensor: TensorType) -> Memory:
         if tensor.size > _MOST_ELEMENTS:
             raise Unsupported(f"a tensor of {tensor} is too large for a GPU target")
-        kind = tensor.dtype.mlir
-        layout = f"memref<{tensor.size}x{'i8' if kind == 'i1' else kind}>"
-        return Memory(self._executable.view(self._executable.bind(source), layout), kind)
+        element = tensor.dtype.mlir
+        layout = f"memref<{tensor.size}x{'i8' if element == 'i1' else element}>"
+        return Memory(self._executable.view(self._executable.bind(source), layout), element)
 
     def dispatch(self, source_name: str) -> list[ir.Value]:
         self._shaders.longest_loop = max(self._shaders.longest_loop, (self.loop_rounds, source_name))

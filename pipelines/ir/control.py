@@ -93,7 +93,7 @@ def fold(
         return list(body(start, list(carried)))
 
     def as_carried(values: Sequence[ir.Value]) -> list[Num]:
-        return [Num(value, like.kind, like.lanes) for value, like in zip(values, carried)]
+        return [Num(value, like.element, like.lanes) for value, like in zip(values, carried)]
 
     op, block = _for(start, stop, step, carried)
     with ir.InsertionPoint(block):

@@ -17,8 +17,8 @@ class TargetDependent(Exception):
     """Each target approximates this function in its own way, so no one result is the kernels'."""
 
 
-def _numpy_type(kind: str) -> np.dtype[Any]:
-    dtype = DType.from_mlir(kind)
+def _numpy_type(element: str) -> np.dtype[Any]:
+    dtype = DType.from_mlir(element)
     assert dtype is not None
     return dtype.numpy
 
@@ -72,19 +72,19 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
 class Known(Num):
     __slots__ = ("array",)
 
-    def __init__(self, values: Any, kind: str) -> None:
+    def __init__(self, values: Any, element: str) -> None:
         """Integers keep their low bits."""
-        array = np.asarray(values).astype(_numpy_type(kind), copy=False)
-        if kind in ("i4", "i48"):
-            spare = 8 * array.itemsize - bits_of(kind)
+        array = np.asarray(values).astype(_numpy_type(element), copy=False)
+        if element in ("i4", "i48"):
+            spare = 8 * array.itemsize - bits_of(element)
             array = np.asarray((array << spare) >> spare)
-        super().__init__(None, kind)
+        super().__init__(None, element)
         self.array = array
 
     def like(self, value: float) -> "Known":
         if self.is_float:
-            return Known(float(value), self.kind)
-        return Known(np.uint64(int(value) % (1 << bits_of(self.kind))), self.kind)
+            return Known(float(value), self.element)
+        return Known(np.uint64(int(value) % (1 << bits_of(self.element))), self.element)
 
     def _array_of(self, operand: Operand) -> np.ndarray:
         return array_of(operand if isinstance(operand, Num) else self.like(operand))
@@ -92,16 +92,16 @@ class Known(Num):
     def apply(self, name: str, *others: Operand) -> "Known":
         if name not in _PRIMITIVES:
             raise TargetDependent(name)
-        return Known(_PRIMITIVES[name](self.array, *map(self._array_of, others)), self.kind)
+        return Known(_PRIMITIVES[name](self.array, *map(self._array_of, others)), self.element)
 
-    def to(self, kind: str) -> "Known":
-        return Known(self.array & 1 if kind == "i1" != self.kind else self.array, kind)
+    def to(self, element: str) -> "Known":
+        return Known(self.array & 1 if element == "i1" != self.element else self.array, element)
 
-    def zero_extend(self, kind: str) -> "Known":
-        return Known(_unsigned(self.array) & ((1 << bits_of(self.kind)) - 1), kind)
+    def zero_extend(self, element: str) -> "Known":
+        return Known(_unsigned(self.array) & ((1 << bits_of(self.element)) - 1), element)
 
-    def bitcast(self, kind: str) -> "Known":
-        return Known(self.array.view(_numpy_type(kind)), kind)
+    def bitcast(self, element: str) -> "Known":
+        return Known(self.array.view(_numpy_type(element)), element)
 
     def compare(self, predicate: str, other: Operand) -> "Known":
         if predicate == "unordered":
@@ -111,7 +111,7 @@ class Known(Num):
     def select(self, when_true: Operand, when_false: Operand) -> "Known":
         typed = when_true if isinstance(when_true, Known) else when_false
         assert isinstance(typed, Known)
-        return Known(np.where(self.array, *map(typed._array_of, (when_true, when_false))), typed.kind)
+        return Known(np.where(self.array, *map(typed._array_of, (when_true, when_false))), typed.element)
 
 
 def array_of(number: Num) -> np.ndarray:

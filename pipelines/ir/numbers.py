@@ -18,33 +18,35 @@ Operand: TypeAlias = "Num | int | float"
 Index: TypeAlias = "Num | int"
 
 
-def number_type(kind: str, lanes: int | None = None) -> ir.Type:
-    return ir.Type.parse(kind if lanes is None else f"vector<{lanes}x{kind}>")
+def number_type(element: str, lanes: int | None = None) -> ir.Type:
+    return ir.Type.parse(element if lanes is None else f"vector<{lanes}x{element}>")
 
 
-def bits_of(kind: str) -> int:
-    return _FLOAT_BITS.get(kind) or (64 if kind == "index" else int(kind[1:]))
+def bits_of(element: str) -> int:
+    return _FLOAT_BITS.get(element) or (64 if element == "index" else int(element[1:]))
 
 
 def i64_attribute(value: int) -> ir.Attribute:
     return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
 
 
-def emit(name: str, operands: Sequence["Num"], kind: str, lanes: int | None, **attributes: Any) -> "Num":
+def emit(name: str, operands: Sequence["Num"], element: str, lanes: int | None, **attributes: Any) -> "Num":
     values = [operand.value for operand in operands]
-    return Num(ir.Operation.create(name, [number_type(kind, lanes)], values, attributes).result, kind, lanes)
+    return Num(
+        ir.Operation.create(name, [number_type(element, lanes)], values, attributes).result, element, lanes
+    )
 
 
-def literal(value: float, kind: str, lanes: int | None = None) -> "Num":
-    element = number_type(kind)
-    if kind in _FLOAT_BITS:
-        attribute = ir.FloatAttr.get(element, float(value))
+def literal(value: float, element: str, lanes: int | None = None) -> "Num":
+    scalar = number_type(element)
+    if element in _FLOAT_BITS:
+        attribute = ir.FloatAttr.get(scalar, float(value))
     else:
-        half = 1 << (bits_of(kind) - 1)
-        attribute = ir.IntegerAttr.get(element, (int(value) + half) % (2 * half) - half)
+        half = 1 << (bits_of(element) - 1)
+        attribute = ir.IntegerAttr.get(scalar, (int(value) + half) % (2 * half) - half)
     if lanes is not None:
-        attribute = ir.DenseElementsAttr.get_splat(number_type(kind, lanes), attribute)
-    return emit("arith.constant", [], kind, lanes, value=attribute)
+        attribute = ir.DenseElementsAttr.get_splat(number_type(element, lanes), attribute)
+    return emit("arith.constant", [], element, lanes, value=attribute)
 
 
 def index(value: Index) -> "Num":
@@ -54,66 +56,66 @@ def index(value: Index) -> "Num":
 def alike(*operands: Operand) -> list["Num"]:
     numbers = [operand for operand in operands if isinstance(operand, Num)]
     lanes = next((number.lanes for number in numbers if number.lanes), None)
-    kind = numbers[0].kind
-    return [op.broadcast(lanes) if isinstance(op, Num) else literal(op, kind, lanes) for op in operands]
+    element = numbers[0].element
+    return [op.broadcast(lanes) if isinstance(op, Num) else literal(op, element, lanes) for op in operands]
 
 
 class Num:
-    __slots__ = ("kind", "lanes", "value")
+    __slots__ = ("element", "lanes", "value")
     # Keeps numpy scalars from wrapping a Num in an array.
     __array_ufunc__ = None
 
-    def __init__(self, value: ir.Value, kind: str | None = None, lanes: int | None = None) -> None:
+    def __init__(self, value: ir.Value, element: str | None = None, lanes: int | None = None) -> None:
         self.value = value
-        self.kind = kind or str(value.type)
+        self.element = element or str(value.type)
         self.lanes = lanes
 
     @property
     def is_float(self) -> bool:
-        return self.kind in _FLOAT_BITS
+        return self.element in _FLOAT_BITS
 
     def like(self, value: float) -> "Num":
-        return literal(value, self.kind, self.lanes)
+        return literal(value, self.element, self.lanes)
 
     def apply(self, name: str, *others: Operand) -> "Num":
         operands = alike(self, *others)
-        return emit(name, operands, self.kind, operands[0].lanes)
+        return emit(name, operands, self.element, operands[0].lanes)
 
     def broadcast(self, lanes: int | None) -> "Num":
-        return self if lanes == self.lanes else emit("vector.broadcast", [self], self.kind, lanes)
+        return self if lanes == self.lanes else emit("vector.broadcast", [self], self.element, lanes)
 
-    def to(self, kind: str) -> "Num":
+    def to(self, element: str) -> "Num":
         """Convert as C does."""
-        if kind == self.kind:
+        if element == self.element:
             return self
-        widens = bits_of(kind) > bits_of(self.kind)
-        if "index" in (kind, self.kind):
+        widens = bits_of(element) > bits_of(self.element)
+        if "index" in (element, self.element):
             name = "index_cast"
         elif self.is_float:
-            name = ("extf" if widens else "truncf") if kind in _FLOAT_BITS else "fptosi"
-        elif kind in _FLOAT_BITS:
+            name = ("extf" if widens else "truncf") if element in _FLOAT_BITS else "fptosi"
+        elif element in _FLOAT_BITS:
             name = "sitofp"
         elif widens and self._is_split_from_wider_lanes():
             # IREE rewrites this pair of ops to masks and shifts, and forgets the sign.
-            sign = 1 << (bits_of(self.kind) - 1)
-            return (self.zero_extend(kind) ^ sign) - sign
+            sign = 1 << (bits_of(self.element) - 1)
+            return (self.zero_extend(element) ^ sign) - sign
         else:
-            name = ("extui" if self.kind == "i1" else "extsi") if widens else "trunci"
-        return emit(f"arith.{name}", [self], kind, self.lanes)
+            name = ("extui" if self.element == "i1" else "extsi") if widens else "trunci"
+        return emit(f"arith.{name}", [self], element, self.lanes)
 
     def _is_split_from_wider_lanes(self) -> bool:
         return isinstance(self.value, ir.OpResult) and self.value.owner.operation.name == "vector.bitcast"
 
-    def zero_extend(self, kind: str) -> "Num":
-        return emit("arith.extui", [self], kind, self.lanes)
+    def zero_extend(self, element: str) -> "Num":
+        return emit("arith.extui", [self], element, self.lanes)
 
-    def bitcast(self, kind: str) -> "Num":
-        if kind == self.kind:
+    def bitcast(self, element: str) -> "Num":
+        if element == self.element:
             return self
-        if bits_of(kind) == bits_of(self.kind):
-            return emit("arith.bitcast", [self], kind, self.lanes)
+        if bits_of(element) == bits_of(self.element):
+            return emit("arith.bitcast", [self], element, self.lanes)
         assert self.lanes is not None
-        return emit("vector.bitcast", [self], kind, self.lanes * bits_of(self.kind) // bits_of(kind))
+        return emit("vector.bitcast", [self], element, self.lanes * bits_of(self.element) // bits_of(element))
 
     def compare(self, predicate: str, other: Operand) -> "Num":
         name, codes = ("cmpf", _FLOAT_PREDICATES) if self.is_float else ("cmpi", _INTEGER_PREDICATES)
@@ -131,7 +133,7 @@ class Num:
         first, second = alike(when_true, when_false)
         lanes = first.lanes or self.lanes
         return emit(
-            "arith.select", [self, first.broadcast(lanes), second.broadcast(lanes)], first.kind, lanes
+            "arith.select", [self, first.broadcast(lanes), second.broadcast(lanes)], first.element, lanes
         )
 
     def at_least(self, low: Operand) -> "Num":

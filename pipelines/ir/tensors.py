@@ -48,8 +48,8 @@ def generic(inputs: Sequence[Indexed], output: Indexed, loops: int, body: Callab
         ir.AffineMap.get(loops, 0, [ir.AffineConstantExpr.get(e) if isinstance(e, int) else e for e in exprs])
         for _, exprs in operands
     ]
-    kinds = ["parallel" if axis in output_axes else "reduction" for axis in axes(loops)]
-    iterators = ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds])
+    roles = ["parallel" if axis in output_axes else "reduction" for axis in axes(loops)]
+    iterators = ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{role}>") for role in roles])
     op = linalg.GenericOp(
         [destination.type],
         [value for value, _ in inputs],
@@ -60,7 +60,7 @@ def generic(inputs: Sequence[Indexed], output: Indexed, loops: int, body: Callab
     block = op.regions[0].blocks.append(*(value.type.element_type for value, _ in operands))
     with ir.InsertionPoint(block):
         arguments = [Num(argument) for argument in block.arguments]
-        linalg.yield_([body(*(arguments if "reduction" in kinds else arguments[:-1])).value])
+        linalg.yield_([body(*(arguments if "reduction" in roles else arguments[:-1])).value])
     return op.result
 
 

@@ -14,7 +14,9 @@ def lanes_of(vector: Num) -> int:
 
 def shuffle(first: Num, second: Num, picks: Iterable[int]) -> Num:
     mask = list(picks)
-    return emit("vector.shuffle", [first, second], first.kind, len(mask), mask=ir.DenseI64ArrayAttr.get(mask))
+    return emit(
+        "vector.shuffle", [first, second], first.element, len(mask), mask=ir.DenseI64ArrayAttr.get(mask)
+    )
 
 
 def part(vector: Num, start: int, lanes: int) -> Num:
@@ -39,18 +41,18 @@ def interleave(first: Num, second: Num) -> Num:
 
 def lane(vector: Num, position: int) -> Num:
     return emit(
-        "vector.extract", [vector], vector.kind, None, static_position=ir.DenseI64ArrayAttr.get([position])
+        "vector.extract", [vector], vector.element, None, static_position=ir.DenseI64ArrayAttr.get([position])
     )
 
 
 def from_scalars(scalars: Sequence[Num]) -> Num:
-    return emit("vector.from_elements", scalars, scalars[0].kind, len(scalars))
+    return emit("vector.from_elements", scalars, scalars[0].element, len(scalars))
 
 
 def repeat_group(group: Num, times: int) -> Num:
     """A few narrow elements, repeated as one wide one so that a single load broadcasts them."""
-    whole = lane(group.bitcast(f"i{lanes_of(group) * bits_of(group.kind)}"), 0)
-    return whole.broadcast(times).bitcast(group.kind)
+    whole = lane(group.bitcast(f"i{lanes_of(group) * bits_of(group.element)}"), 0)
+    return whole.broadcast(times).bitcast(group.element)
 
 
 def reduce_lanes(vector: Num, combine: Callable[[Num, Num], Num]) -> Num:

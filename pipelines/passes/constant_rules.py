@@ -74,7 +74,7 @@ def _reduce_extreme(op: Op, x: np.ndarray) -> np.ndarray:
     extreme = Extreme(op.input.dtype, op.name == "tosa.reduce_max", op.ignores_nan)
     keys = extreme.key(_loaded(x, op.input.dtype))
     best = (np.max if extreme.greatest else np.min)(array_of(keys), op["axis"], keepdims=True)
-    return _stored(op, extreme.value(Known(best, keys.kind)))
+    return _stored(op, extreme.value(Known(best, keys.element)))
 
 
 def _argmax(op: Op, x: np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ def _max_pool(op: Op, x: np.ndarray) -> np.ndarray:
     best = np.full(op.output.shape, extreme.loser)
     for _, inputs, outputs in _taps(window_axes(op)):
         best[outputs] = np.maximum(best[outputs], array_of(keys)[inputs])
-    return _stored(op, extreme.value(Known(best, keys.kind)))
+    return _stored(op, extreme.value(Known(best, keys.element)))
 
 
 def _average_pool(op: Op, x: np.ndarray, input_zp: np.ndarray, output_zp: np.ndarray) -> np.ndarray:

@@ -28,9 +28,9 @@ def _update_table(op: Op) -> ir.Value:
 
 
 def _searched(indices: ir.Value, rows: int) -> ir.Value:
-    def latest(index: Num, found: Num) -> Num:
+    def latest(index: Num, best: Num) -> Num:
         row, number = (tensors.loop_index(loop).to("i32") for loop in (1, 2))
-        return found.at_least(index.clip(0, rows - 1).to("i32").equals(row).select(number, _UNTOUCHED))
+        return best.at_least(index.clip(0, rows - 1).to("i32").equals(row).select(number, _UNTOUCHED))
 
     n, k, w = tensors.axes(3)
     table = TensorType((type_of(indices).shape[0], rows), DType.INT32)

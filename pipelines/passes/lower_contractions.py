@@ -38,7 +38,7 @@ def _zeros(shape: Shape, op: Op) -> ir.Value:
 
 
 def _multiply_add(left: Num, right: Num, total: Num) -> Num:
-    return total + left.to(total.kind) * right.to(total.kind)
+    return total + left.to(total.element) * right.to(total.element)
 
 
 def _matmul(op: Op) -> ir.Value:
@@ -80,7 +80,7 @@ def _convolution(op: Op) -> ir.Value:
         result = tensors.generic([(padded, read), (weights, weight_axes)], sums, len(loops), _multiply_add)
     result = tensors.reshape(result, op.output.shape)
     return tensors.pointwise(
-        op.output, [result, op.operands[2]], lambda total, bias: total + bias.to(total.kind)
+        op.output, [result, op.operands[2]], lambda total, bias: total + bias.to(total.element)
     )
 
 

@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from ...core.graph import DType, TensorType
 from ..analysis.windows import resize_sampling
-from ..arithmetic.registers import register_kind
+from ..arithmetic.registers import register_type
 from ..ir import tensors
 from ..ir.constants import tensor_constant
 from ..ir.numbers import Num, index
@@ -77,7 +77,7 @@ def _resize(op: Op) -> ir.Value:
     if op["mode"] != "BILINEAR":
         ys, xs = (tensor_constant(axis.nearest, DType.INT32) for axis in (rows, columns))
         return _copy_from(op, lambda n, y, x, c: [n, tensors.element(ys, [y]), tensors.element(xs, [x]), c])
-    kind = register_kind(op.output.dtype)
+    element = register_type(op.output.dtype)
     tables = [
         [tensor_constant(table, DType.INT32) for table in (axis.first, axis.second, axis.weight)]
         for axis in (rows, columns)
@@ -86,12 +86,12 @@ def _resize(op: Op) -> ir.Value:
     def neighbours(axis: int, at: Num) -> list[tuple[Num, Num]]:
         first, second, weight = (tensors.element(table, [at]) for table in tables[axis])
         unit = (rows, columns)[axis].unit
-        shares = [share.to(kind) for share in (unit - weight, weight)]
-        return list(zip((first, second), [share / unit for share in shares] if kind == "f32" else shares))
+        shares = [share.to(element) for share in (unit - weight, weight)]
+        return list(zip((first, second), [share / unit for share in shares] if element == "f32" else shares))
 
     def sample(n: Num, y: Num, x: Num, c: Num) -> Num:
         terms = [
-            tensors.element(op.operands[0], [n, row, column, c]).to(kind) * row_share * column_share
+            tensors.element(op.operands[0], [n, row, column, c]).to(element) * row_share * column_share
             for row, row_share in neighbours(0, y)
             for column, column_share in neighbours(1, x)
         ]

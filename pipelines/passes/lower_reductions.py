@@ -43,7 +43,7 @@ def _fold_windows(op: Op, source: ir.Value, dtype: DType, start: int, combine: C
     ]
     initial = tensors.filled(TensorType(op.output.shape, dtype), widen(start, dtype))
     return tensors.generic(
-        inputs, (initial, [n, y, x, c]), 6, lambda value, _, total: combine(total, value.to(total.kind))
+        inputs, (initial, [n, y, x, c]), 6, lambda value, _, total: combine(total, value.to(total.element))
     )
 
 

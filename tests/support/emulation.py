@@ -8,7 +8,7 @@ from lowerdeck.pipelines.cpu import isa
 from lowerdeck.pipelines.ir import vectors
 
 
-def _dot_product(name, operands, kind, lanes):
+def _dot_product(name, operands, element, lanes):
     *total, left, right = operands
     left = left.zero_extend("i32") if "vpdpbusd" in name else left.to("i32")
     products = left * right.to("i32")

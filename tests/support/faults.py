@@ -85,7 +85,7 @@ def _flip_after(op, bit, where):
     uses = [(use.owner, use.operand_number) for use in op.result.uses]
 
     def flipped(x: Num, bits: Num):
-        return (x.bitcast("i32") ^ bits).bitcast("f32") if x.is_float else x ^ bits.to(x.kind)
+        return (x.bitcast("i32") ^ bits).bitcast("f32") if x.is_float else x ^ bits.to(x.element)
 
     with ir.InsertionPoint.after(op.operation), op.operation.location:
         bits = tensor_constant(mask.reshape(op.output.shape), DType.INT32)

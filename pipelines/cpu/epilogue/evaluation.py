@@ -67,7 +67,7 @@ class Epilogue:
                 return (op["min_val"], op["max_val"]) if op.name == "tosa.clamp" else None
         return None
 
-    def table(self, key: Hashable, values: np.ndarray, kind: str, block: Index, picks: slice) -> Num:
+    def table(self, key: Hashable, values: np.ndarray, element: str, block: Index, picks: slice) -> Num:
         """A constant for each channel, or one for all, as `block` needs it. `picks` chooses lanes."""
         lanes = len(range(self.blocks.live)[picks])
         if key not in self._tables:
@@ -77,7 +77,7 @@ class Epilogue:
                 if is_uniform
                 else self.blocks.pack(values)[:, : self.blocks.live][:, picks]
             )
-            self._tables[key] = self.frame.constant(packed, kind), is_uniform
+            self._tables[key] = self.frame.constant(packed, element), is_uniform
         buffer, is_uniform = self._tables[key]
         return buffer.load(0 if is_uniform else block * lanes, lanes)
 
@@ -168,8 +168,8 @@ class Position:
         if op.result in self._epilogue.rescales and x.lanes:
             return self._epilogue.rescales[op.result].apply(
                 x,
-                lambda name, values, kind, picks: self._epilogue.table(
-                    (op.result, name), values, kind, self._block, picks
+                lambda name, values, element, picks: self._epilogue.table(
+                    (op.result, name), values, element, self._block, picks
                 ),
                 self._epilogue.frame.isa.is_x86,
             )

@@ -16,7 +16,7 @@ from ...ir import vectors
 from ...ir.numbers import Num
 from ...ir.ops import Op
 
-# Gives a vector of per-channel constants: their name, values and kind, and which lanes to take.
+# Gives a vector of per-channel constants: their name, values and type, and which lanes to take.
 Table = Callable[[str, np.ndarray, str, slice], Num]
 _ALL, _EVEN, _ODD = slice(None), slice(0, None, 2), slice(1, None, 2)
 _INT32_MAX = DType.INT32.range[1]
@@ -52,8 +52,8 @@ class ConstantRescale:
         return quantised.signed(scaled.clip(*self.limits), self.op) if self.limits else scaled
 
     def _multiply(self, x: Num, table: Table, in_pairs: bool) -> Num:
-        def shifts(name: str, amounts: np.ndarray, kind: str, picks: slice) -> Num | int:
-            return int(amounts[0]) if (amounts == amounts[0]).all() else table(name, amounts, kind, picks)
+        def shifts(name: str, amounts: np.ndarray, element: str, picks: slice) -> Num | int:
+            return int(amounts[0]) if (amounts == amounts[0]).all() else table(name, amounts, element, picks)
 
         def product(name: str, wide: Num, picks: slice) -> Num:
             multiplier = _low_half(table(f"{name} multiplier", self.multiplier, "i64", picks))

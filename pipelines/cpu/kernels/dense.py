@@ -30,7 +30,7 @@ from ...ir.control import (
 from ...ir.numbers import Index, Num, index, literal
 from ..blocks import Blocks
 from ..epilogue.evaluation import Epilogue
-from ..frame import Buffer, Frame, stored_kind
+from ..frame import Buffer, Frame, stored_type
 from ..isa import LONG_DOT
 from ..stages import Kernel, Work
 from ..tiling import Problem, Tile, tile_dense
@@ -51,7 +51,7 @@ def _is_staged(gemm: Gemm) -> bool:
     """Whether the activations must be copied before the dot instruction can read them."""
     return (
         any(axis.is_padded for axis in gemm.conv.window)
-        or stored_kind(gemm.conv.op.input.dtype) != gemm.dot.operand
+        or stored_type(gemm.conv.op.input.dtype) != gemm.dot.operand
         or encoding_for(gemm.conv, gemm.dot).offset != 0
         or gemm.run % gemm.dot.group != 0
     )

@@ -106,7 +106,7 @@ class _Loops:
                 (row < 0) | (column < 0) | (row > self._rows.size - self._height) | (column >= beyond)
             )
             with when(touches_edge), loop(0, size, self._cell) as at:
-                scratch.store(literal(self._conv.zero_point, scratch.kind, self._cell), at)
+                scratch.store(literal(self._conv.zero_point, scratch.element, self._cell), at)
         return scratch
 
     def _stage(self, image: Buffer, scratch: Buffer, first_row: Index, first_column: Index) -> None:
@@ -138,11 +138,11 @@ class _Loops:
                             self._blocks.width,
                         )
                         if is_inside
-                        else literal(self._conv.zero_point, line.kind, self._blocks.width)
+                        else literal(self._conv.zero_point, line.element, self._blocks.width)
                         for tap, is_inside in enumerate(inside)
                     ]
                     staged = vectors.interleave(*columns) if len(columns) == 2 else columns[0]
-                    scratch.store(staged.to(scratch.kind), (y * self._width + cell) * self._cell)
+                    scratch.store(staged.to(scratch.element), (y * self._width + cell) * self._cell)
 
     def _sum(self, corner: Buffer, weights: Buffer, start: list[Num]) -> list[Num]:
         product, count = self._dot, len(start)

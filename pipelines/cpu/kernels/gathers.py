@@ -7,7 +7,7 @@ import numpy as np
 from ....core.graph import DType
 from ...analysis.contractions import Bounds
 from ...analysis.windows import Sampling, resize_sampling
-from ...arithmetic.registers import register_kind
+from ...arithmetic.registers import register_type
 from ...ir.control import ravel, unravel
 from ...ir.numbers import Index, Num, index, literal
 from ...ir.ops import Op, type_of
@@ -16,7 +16,7 @@ from .pools import RowHead, RowSource
 
 
 def _resize(frame: Frame, op: Op) -> RowHead:
-    source, kind = frame.buffer(op.operands[0]), register_kind(op.output.dtype)
+    source, element = frame.buffer(op.operands[0]), register_type(op.output.dtype)
     samplings = resize_sampling(op)
     bilinear = op["mode"] == "BILINEAR"
     strides = (math.prod(op.input.shape[2:]), op.input.shape[3])
@@ -24,7 +24,7 @@ def _resize(frame: Frame, op: Op) -> RowHead:
         frame.constant(np.stack([s.first, s.second] if bilinear else [s.nearest], 1) * stride, "i64")
         for s, stride in zip(samplings, strides)
     ]
-    shares = [frame.constant(_shares(sampling, kind), kind) for sampling in samplings if bilinear]
+    shares = [frame.constant(_shares(sampling, element), element) for sampling in samplings if bilinear]
 
     def at(row: Index) -> RowSource:
         batch, y, x = unravel(row, op.output.shape[:3])
@@ -42,7 +42,7 @@ def _resize(frame: Frame, op: Op) -> RowHead:
         ]
 
         def blend(channel: Index, lanes: int) -> Num:
-            terms = [corner.read(channel, lanes).to(kind) * share for corner, share in corners]
+            terms = [corner.read(channel, lanes).to(element) * share for corner, share in corners]
             return (terms[0] + terms[1]) + (terms[2] + terms[3])
 
         return blend
@@ -50,9 +50,9 @@ def _resize(frame: Frame, op: Op) -> RowHead:
     return at
 
 
-def _shares(sampling: Sampling, kind: str) -> np.ndarray:
+def _shares(sampling: Sampling, element: str) -> np.ndarray:
     shares = np.stack([sampling.unit - sampling.weight, sampling.weight], 1)
-    return shares / sampling.unit if kind == "f32" else shares
+    return shares / sampling.unit if element == "f32" else shares
 
 
 def _gather(frame: Frame, op: Op) -> RowHead:

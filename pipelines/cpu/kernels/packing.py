@@ -174,7 +174,7 @@ def _pack_rows(matrix: Buffer, packed: Buffer, gemm: Gemm, blocks: Blocks, zero_
 
     def pack_step(step: Index, count: int) -> None:
         loaded = (matrix.load((step * group + row) * blocks.channels, blocks.live) for row in range(count))
-        rows = [vectors.part(row, 0, blocks.width).to(packed.kind) - zero_point for row in loaded]
+        rows = [vectors.part(row, 0, blocks.width).to(packed.element) - zero_point for row in loaded]
         rows += [rows[0].like(0)] * (group - count)
         packed.store(vectors.interleave(*rows) if group > 1 else rows[0], step * (blocks.width * group))
 

@@ -11,7 +11,7 @@ from ...analysis.fusion import REDUCTIONS, is_row_reduction
 from ...analysis.windows import Axis, tap_counts, window_axes
 from ...arithmetic import quantised
 from ...arithmetic.ordering import Extreme
-from ...arithmetic.registers import register_kind
+from ...arithmetic.registers import register_type
 from ...ir.control import accumulate, clip, fold, ravel, unravel
 from ...ir.numbers import Index, Num, literal
 from ...ir.ops import Op
@@ -33,7 +33,7 @@ class _Fold:
 
 def _fold_for(op: Op, lanes: int) -> _Fold:
     if op.name in _SUMS:
-        return _Fold(literal(0, register_kind(op.input.dtype), lanes), operator.add, lambda total: total)
+        return _Fold(literal(0, register_type(op.input.dtype), lanes), operator.add, lambda total: total)
     if op.input.dtype.is_float and not op.ignores_nan:
         # Without a vector reduction in the way, floats need no keys.
         greatest = op.name != "tosa.reduce_min"

@@ -10,7 +10,7 @@ from iree.compiler import ir
 from ....core.graph import DType
 from ...analysis.fusion import Fusion, has_kernel_types, is_row_reduction
 from ...arithmetic.ordering import Extreme
-from ...arithmetic.registers import register_kind
+from ...arithmetic.registers import register_type
 from ...ir import vectors
 from ...ir.control import accumulate, at_most, ceil_div, loop
 from ...ir.numbers import Index, Num, index, literal
@@ -118,7 +118,7 @@ class _Row:
         if op.name == "tosa.reduce_sum":
             result = self._sum(op)
         elif op.name == "tosa.argmax":
-            result = self._argmax(op).to(register_kind(op.output.dtype))
+            result = self._argmax(op).to(register_type(op.output.dtype))
         else:
             extreme = Extreme(op.input.dtype, op.name == "tosa.reduce_max", op.ignores_nan)
             result = extreme.value(self._best(extreme, lambda position: extreme.key(position.operand(op))))
@@ -145,7 +145,7 @@ class _Row:
             return total + values
 
         return vectors.reduce_lanes(
-            self._fold(literal(0, register_kind(op.input.dtype), width), add), operator.add
+            self._fold(literal(0, register_type(op.input.dtype), width), add), operator.add
         )
 
     def _best(self, extreme: Extreme, key: Callable[[Position], Num]) -> Num:

@@ -17,12 +17,12 @@ from ..isa import Dot
 class Encoding:
     """An activation is staged as its value plus `offset`. Padding is staged as the zero point is."""
 
-    kind: str
+    element: str
     offset: int
     padding: int
 
     def encode(self, loaded: Num) -> Num:
-        return loaded.to(self.kind) + self.offset
+        return loaded.to(self.element) + self.offset
 
 
 def encoding_for(conv: Contraction, product: Dot) -> Encoding:
@@ -43,7 +43,7 @@ def stage_tile(
     spans = [axis.span(extent) for axis, extent in zip(conv.window, extents)]
     lanes = frame.isa.lanes * (1 if conv.is_float else 2)
     # Whole vectors of padding, and the last group of products, reach past the end.
-    scratch = frame.scratch(encoding.kind, math.prod(spans) * conv.channels + 2 * lanes)
+    scratch = frame.scratch(encoding.element, math.prod(spans) * conv.channels + 2 * lanes)
     source = frame.buffer(conv.source.value).shifted(batch * conv.source.strides[0] + conv.source.offset)
     firsts = [origin * axis.stride - axis.before for origin, axis in zip(origins, conv.window)]
     valid = [_valid_part(axis, first, span) for axis, first, span in zip(conv.window, firsts, spans)]
@@ -52,7 +52,7 @@ def stage_tile(
 
     def pad(row: Buffer, start: Index, stop: Index) -> None:
         with loop(start, stop, lanes) as at:
-            row.store(literal(encoding.padding, encoding.kind, lanes), at)
+            row.store(literal(encoding.padding, encoding.element, lanes), at)
 
     with ExitStack() as loops:
         position = [loops.enter_context(loop(0, span)) for span in spans[:-1]]

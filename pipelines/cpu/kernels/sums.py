@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...analysis.contractions import Contraction
-from ...arithmetic.registers import register_kind
+from ...arithmetic.registers import register_type
 from ...ir import vectors
 from ...ir.numbers import Index, Num, literal
 from ...ir.ops import type_of
@@ -35,26 +35,26 @@ class Bias:
 
     def __init__(self, frame: Frame, conv: Contraction, blocks: Blocks, surplus: np.ndarray | None) -> None:
         self._lanes, self._blocks = frame.isa.lanes, blocks
-        self._kind = register_kind(conv.op.output.dtype)
-        is_late = conv.bias is None or (self._kind == "i64" and conv.op.name != "tosa.matmul")
+        self._element = register_type(conv.op.output.dtype)
+        is_late = conv.bias is None or (self._element == "i64" and conv.op.name != "tosa.matmul")
         self._late = frame.buffer(conv.op.operands[2]) if is_late else None
         self._is_scalar = is_late and type_of(conv.op.operands[2]).size == 1
         first = np.zeros(conv.filters, np.int64) if is_late or conv.bias is None else conv.bias
         sets = first[None] if surplus is None else first - surplus
         self._sets = len(sets)
-        self._first = frame.constant(blocks.pack(sets), self._kind) if sets.any() else None
+        self._first = frame.constant(blocks.pack(sets), self._element) if sets.any() else None
 
-    def start(self, weight_set: Index, block: Index, kind: str) -> list[Num]:
+    def start(self, weight_set: Index, block: Index, element: str) -> list[Num]:
         """One value for each vector of the block."""
         offsets = range(0, self._blocks.width, self._lanes)
         if self._first is None:
-            return [literal(0, kind, self._lanes)] * len(offsets)
+            return [literal(0, element, self._lanes)] * len(offsets)
         entry = block * self._sets + weight_set if self._sets > 1 else block
         return [self._first.load(entry * self._blocks.width + offset, self._lanes) for offset in offsets]
 
     def finish(self, total: Num, block: Index) -> Num:
         live = self._blocks.live
-        total = vectors.part(total, 0, live).to(self._kind)
+        total = vectors.part(total, 0, live).to(self._element)
         if self._late is None:
             return total
         return total + (

@@ -1,7 +1,7 @@
 """3x3 convolution by Winograd's F(2x2, 3x3): 16 products for each square of four outputs, in place of 36.
 
 With integers it is exact: the weights' transform is doubled along each axis so that it has no halves, and
-the result is divided by four. With floats it is the kind of transform that `local_bound = false` permits.
+the result is divided by four. With floats it is the element of transform that `local_bound = false` permits.
 """
 
 from collections.abc import Sequence
@@ -117,7 +117,7 @@ class _Loops:
         """As [points, squares, channels]."""
         channels, lanes = self._conv.channels, self._frame.isa.lanes * (1 if self._conv.is_float else 2)
         pieces = Blocks(channels, lanes if channels >= lanes else _FEWEST_CHANNELS)
-        transformed = self._frame.scratch(staged.kind, _POINTS * self._plane)
+        transformed = self._frame.scratch(staged.element, _POINTS * self._plane)
         width = self._tile.extents[1] + 2
         with loop(0, self._squares) as square, loop(0, pieces.count) as piece:
             y, x = self._corner(square)

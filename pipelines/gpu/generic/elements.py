@@ -151,7 +151,7 @@ class Elements:
     def _joined(self, partial: Num, combiner: str) -> Num:
         """The whole team's result, for every member."""
         team = self._team
-        shared = self._shader.shared(partial.kind, team.size * team.spacing)
+        shared = self._shader.shared(partial.element, team.size * team.spacing)
         shared.store(partial, team.thread)
         self._shader.barrier()
         remaining = team.size

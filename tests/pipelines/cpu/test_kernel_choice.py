@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 import lowerdeck
 from lowerdeck._bench.profile import profile_model
-from lowerdeck.core.targets import CompileOptions, Target
+from lowerdeck.core.targets import CompileOptions, Target, parse_targets
 from lowerdeck.pipelines.compile import lower
 from lowerdeck.pipelines.cpu.isa import ISAS
 from lowerdeck.pipelines.cpu.kernels import KERNELS
@@ -147,7 +147,7 @@ def test_the_profile_names_each_source_op_and_counts_its_work():
     need_kernels()
     graph = residual_blocks(2)
     model = graph.model()
-    profile = profile_model(model, graph.arrays, "cpu", 1, seconds=0)
+    profile = profile_model(model, graph.arrays, parse_targets("cpu"), CompileOptions(), 1, seconds=0)
     convolutions = [node.name for node in model._network.graph.nodes if node.op == "CONV2D"]
     assert [line.name for line in profile.lines[:-1]] == convolutions
     assert [round(line.gmacs * line.microseconds * 1e3) for line in profile.lines[:-1]] == [

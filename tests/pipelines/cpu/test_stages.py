@@ -132,7 +132,8 @@ def calling_a_composite(model):
     module = type(model)._emit(model)
     with module.context, ir.Location.unknown():
         holder = ir.Module.parse(
-            f"""func.func private @toy(%x: tensor<8xf32>) -> tensor<8xf32> attributes {{{NAME_ATTRIBUTE} = "toy"}} {{
+            f"""func.func private @toy(%x: tensor<8xf32>) -> tensor<8xf32>
+                attributes {{{NAME_ATTRIBUTE} = "toy"}} {{
               %y = tosa.abs %x : (tensor<8xf32>) -> tensor<8xf32>
               return %y : tensor<8xf32>
             }}"""
