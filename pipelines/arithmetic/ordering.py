@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...core.graph import DType
 from ..ir.numbers import Num, literal
-from .registers import register_dtype
+from ..ir.registers import register_dtype
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from ...core.graph import DType
 from ..ir.numbers import Num
 from ..ir.ops import Op
+from ..ir.registers import register_type, wrap
 from . import quantised, transcendental
-from .registers import register_type, wrap
 
 
 def _plain(function: Callable[..., Num]) -> Callable[..., Num]:

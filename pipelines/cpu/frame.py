@@ -9,9 +9,9 @@ import numpy as np
 from iree.compiler import ir
 
 from ...core.graph import DType
-from ..arithmetic.registers import narrow, widen
 from ..ir.numbers import Index, Num, emit, index
 from ..ir.ops import create
+from ..ir.registers import narrow, widen
 from .isa import Isa
 
 # What a kernel may plan to keep on the stack. IREE's worker threads have 128 KiB.

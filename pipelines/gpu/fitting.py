@@ -7,7 +7,7 @@ from iree.compiler import ir
 from ...core.graph import DType, Unsupported
 from ...core.targets import BuildInfo, Target
 from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT
-from ..arithmetic import small_floats
+from ..ir import small_floats
 from ..ir.numbers import Num
 from ..ir.ops import Op, operations, rewrite, type_of
 from ..iree.flags import vulkan_device_attribute

@@ -8,10 +8,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from ...core.graph import DType, Shape, TensorType
-from ..arithmetic.registers import narrow, widen
 from .constants import constant_value, tensor_constant, uniform_value
 from .numbers import Index, Num, emit, i64_attribute, index
 from .ops import create, mlir_type, type_of
+from .registers import narrow, widen
 
 # A tensor, and one affine expression (or a constant position) for each of its axes.
 Indexed = tuple[ir.Value, Sequence[Any]]

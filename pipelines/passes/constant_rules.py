@@ -13,10 +13,10 @@ from ..analysis.windows import Axis, resize_sampling, tap_counts, window_axes
 from ..arithmetic import quantised
 from ..arithmetic.ordering import Extreme
 from ..arithmetic.pointwise import RULES
-from ..arithmetic.registers import narrow, widen
 from ..ir.known import Known, TargetDependent, array_of
 from ..ir.numbers import Num
 from ..ir.ops import Op, type_of
+from ..ir.registers import narrow, widen
 
 Box = tuple[slice, ...]
 

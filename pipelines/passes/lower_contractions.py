@@ -11,11 +11,11 @@ from iree.compiler import ir
 
 from ...core.graph import DType, Shape, TensorType
 from ..analysis.windows import Axis, padding_is_wasteful, window_axes
-from ..arithmetic.registers import register_dtype, widen
 from ..ir import tensors
 from ..ir.constants import constant_value, tensor_constant, uniform_value
 from ..ir.numbers import Num
 from ..ir.ops import Op, rewrite, type_of
+from ..ir.registers import register_dtype, widen
 
 
 def centred(value: ir.Value, zero_point: ir.Value) -> ir.Value:

@@ -4,11 +4,11 @@ import numpy as np
 from iree.compiler import ir
 
 from ...core.graph import DType
-from ..arithmetic.registers import widen
 from ..ir import tensors
 from ..ir.constants import tensor_constant
 from ..ir.numbers import Num
 from ..ir.ops import Op, rewrite
+from ..ir.registers import widen
 
 
 def _transform(op: Op) -> list[ir.Value]:

@@ -6,11 +6,11 @@ from iree.compiler import ir
 
 from ...core.graph import DType, TensorType
 from ..analysis.windows import resize_sampling
-from ..arithmetic.registers import register_type
 from ..ir import tensors
 from ..ir.constants import tensor_constant
 from ..ir.numbers import Num, index
 from ..ir.ops import Op, create, rewrite, type_of
+from ..ir.registers import register_type
 
 _RESHAPES = (*tensors.RESHAPES, "tosa.reshape")
 _SLICES = ("tensor.extract_slice", "tosa.slice")

@@ -10,11 +10,11 @@ from ...core.graph import DType, TensorType
 from ..analysis.windows import tap_counts, window_axes
 from ..arithmetic import quantised
 from ..arithmetic.ordering import Extreme
-from ..arithmetic.registers import register_dtype, widen
 from ..ir import tensors
 from ..ir.constants import tensor_constant
 from ..ir.numbers import Num
 from ..ir.ops import Op, Rule, rewrite, type_of
+from ..ir.registers import register_dtype, widen
 from .lower_contractions import centred, window_expressions
 
 Combine = Callable[[Num, Num], Num]

@@ -9,12 +9,12 @@ from iree.compiler import ir
 from iree.compiler.dialects import tensor
 
 from ...core.graph import DType, TensorType
-from ..arithmetic.registers import widen
 from ..ir import tensors
 from ..ir.control import LONGEST_SUM, ceil_div
 from ..ir.nests import Nest, evaluate
 from ..ir.numbers import Num, index
 from ..ir.ops import Op, rewrite, type_of
+from ..ir.registers import widen
 
 
 def split_long_sums(module: ir.Module) -> None:

@@ -11,11 +11,11 @@ from ...analysis.access import Access
 from ...analysis.contractions import Bounds
 from ...analysis.fusion import VIEWS, Group
 from ...arithmetic.pointwise import RULES
-from ...arithmetic.registers import widen, wrap
 from ...ir import vectors
 from ...ir.constants import constant_value, uniform_value
 from ...ir.numbers import Index, Num
 from ...ir.ops import Op, type_of, users
+from ...ir.registers import widen, wrap
 from ..blocks import Blocks
 from ..frame import Buffer, Frame
 from . import lookup

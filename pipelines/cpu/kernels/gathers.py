@@ -7,10 +7,10 @@ import numpy as np
 from ....core.graph import DType
 from ...analysis.contractions import Bounds
 from ...analysis.windows import Sampling, resize_sampling
-from ...arithmetic.registers import register_type
 from ...ir.control import ravel, unravel
 from ...ir.numbers import Index, Num, index, literal
 from ...ir.ops import Op, type_of
+from ...ir.registers import register_type
 from ..frame import Frame
 from .pools import RowHead, RowSource
 

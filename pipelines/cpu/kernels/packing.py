@@ -11,11 +11,11 @@ import numpy as np
 from ....core.graph import DType, TensorType
 from ...analysis.contractions import Contraction
 from ...analysis.weights import NARROW_TYPES, Weights
-from ...arithmetic.registers import widen, wrap
 from ...ir import vectors
 from ...ir.control import ceil_div, loop
 from ...ir.numbers import Index, Num
 from ...ir.ops import type_of
+from ...ir.registers import widen, wrap
 from ..blocks import Blocks
 from ..frame import Buffer, Frame
 from ..stages import Packed, Work

@@ -11,10 +11,10 @@ from ...analysis.fusion import REDUCTIONS, is_row_reduction
 from ...analysis.windows import Axis, tap_counts, window_axes
 from ...arithmetic import quantised
 from ...arithmetic.ordering import Extreme
-from ...arithmetic.registers import register_type
 from ...ir.control import accumulate, clip, fold, ravel, unravel
 from ...ir.numbers import Index, Num, literal
 from ...ir.ops import Op
+from ...ir.registers import register_type
 from ..frame import Buffer, Frame
 
 # A head takes a row, then a first channel and a number of lanes, and does at each step what it can.

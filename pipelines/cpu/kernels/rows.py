@@ -10,11 +10,11 @@ from iree.compiler import ir
 from ....core.graph import DType
 from ...analysis.fusion import Fusion, has_kernel_types, is_row_reduction
 from ...arithmetic.ordering import Extreme
-from ...arithmetic.registers import register_type
 from ...ir import vectors
 from ...ir.control import accumulate, at_most, ceil_div, loop
 from ...ir.numbers import Index, Num, index, literal
 from ...ir.ops import Op
+from ...ir.registers import register_type
 from ..blocks import Blocks
 from ..epilogue.evaluation import Epilogue, Position
 from ..frame import Frame

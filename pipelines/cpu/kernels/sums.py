@@ -3,10 +3,10 @@
 import numpy as np
 
 from ...analysis.contractions import Contraction
-from ...arithmetic.registers import register_type
 from ...ir import vectors
 from ...ir.numbers import Index, Num, literal
 from ...ir.ops import type_of
+from ...ir.registers import register_type
 from ..blocks import Blocks
 from ..frame import Buffer, Frame
 from ..isa import Dot

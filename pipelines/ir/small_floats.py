@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...core.graph import DType
-from ..ir.numbers import Num
+from .numbers import Num
 
 _INFINITY = 0x7F800000
 _NAN = 0x7FC00000

@@ -1,8 +1,8 @@
 """Elements are computed in a few wide types: i1, i32, i64 and f32. These are the ways in and out."""
 
 from ...core.graph import DType
-from ..ir.numbers import Num, literal
 from . import small_floats
+from .numbers import Num, literal
 
 
 def register_type(dtype: DType) -> str:
