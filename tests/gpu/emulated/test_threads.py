@@ -151,3 +151,11 @@ def test_cp_async_lands_by_groups_and_fills_with_zeros():
     rows = np.arange(128, dtype=np.int32).reshape(32, 4)
     assert results(body, rows, declarations=TILE) == (rows[:, 3] * 1000 + rows[:, 2]).tolist()
     assert emulator.counts().global_loads == 64
+
+
+def test_cp_async_can_be_told_to_ignore_its_source():
+    body = """
+        mov.u32 %r1, tile; mad.lo.u32 %r1, %t, 4, %r1; setp.ne.u32 %p0, %t, 0; mad.lo.u64 %d0, %T, 4, %a1;
+        cp.async.ca.shared.global [%r1], [%d0], 4, %p0; cp.async.wait_all; ld.shared.b32 %r0, [%r1];
+    """
+    assert results(body, np.int32([-7]), threads=3, declarations=TILE) == [-7, 0, 0]

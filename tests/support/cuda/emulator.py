@@ -26,7 +26,7 @@ FLAGS = [
 
 
 class Counts(NamedTuple):
-    """What has been done in this process since `reset`. Work counts once it has been waited for."""
+    """What has been done in this process since `reset`. Queued work counts once the host has waited."""
 
     launches: int  # Kernels run, those of graphs included.
     graph_launches: int

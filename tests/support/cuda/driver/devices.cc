@@ -20,7 +20,7 @@ int attribute(int number) {
     case 4: return 64;                    // Along its z.
     case 5: return INT32_MAX;             // Blocks along a grid's x.
     case 6: case 7: return 65535;         // Along its y and z.
-    case 8: return 48 << 10;              // Shared memory of a block, without opting in.
+    case 8: return DEFAULT_SHARED_BYTES;
     case 10: return 32;                   // Lanes of a warp.
     case 12: case 82: return 64 << 10;    // Registers of a block, and of a multiprocessor.
     case 16: return capability() >= 90 ? 132 : capability() >= 80 ? 108 : 80;  // Multiprocessors: H100, A100, V100.
@@ -46,7 +46,7 @@ u32 most_shared_bytes() {
     case 75: return 64 << 10;
     case 80: case 87: return 163 << 10;
     case 90: case 100: return 227 << 10;
-    default: return capability() < 70 ? 48 << 10 : 99 << 10;
+    default: return capability() < 70 ? DEFAULT_SHARED_BYTES : 99 << 10;
   }
 }
 

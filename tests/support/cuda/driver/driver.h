@@ -13,6 +13,7 @@
 #define API extern "C" [[gnu::visibility("default")]] int
 
 std::recursive_mutex& driver_lock();
+bool is_tracing();
 void trace_call(const char* name);
 Status report(const char* name, const Fault& fault);
 
@@ -61,6 +62,8 @@ struct Context {
 Context& current_context();
 void check_device(int device);
 int capability();
+// What a block may have without opting in to more, and with.
+constexpr u32 DEFAULT_SHARED_BYTES = 48 << 10;
 u32 most_shared_bytes();
 
 // A kernel, copy or host function, ready to be done any number of times.

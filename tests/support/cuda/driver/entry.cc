@@ -29,8 +29,14 @@ std::recursive_mutex& driver_lock() {
   return lock;
 }
 
+// Read once, since the caller's own threads come here, and may do so while its environment is being changed.
+bool is_tracing() {
+  static const bool tracing = setting("TRACE", 0);
+  return tracing;
+}
+
 void trace_call(const char* name) {
-  if (setting("TRACE", 0)) fprintf(stderr, "CUDA emulator: %s\n", name);
+  if (is_tracing()) fprintf(stderr, "CUDA emulator: %s\n", name);
 }
 
 // Also printed, since a caller may drop a status.

@@ -83,7 +83,8 @@ API cuGraphAddEventRecordNode(Node* node, Graph* graph, const Node* after, u64 c
 
 API cuGraphAddKernelNode(Node* node, Graph* graph, const Node* after, u64 count, const KernelNode* kernel) {
   return call(__func__, [&] {
-    *node = add_node(graph, after, count, kernel_work(kernel->function, kernel->shape, kernel->parameters, kernel->extra));
+    Work work = kernel_work(kernel->function, kernel->shape, kernel->parameters, kernel->extra);
+    *node = add_node(graph, after, count, work);
   });
 }
 
@@ -104,7 +105,9 @@ API cuGraphAddMemsetNode(Node* node, Graph* graph, const Node* after, u64 count,
 }
 
 API cuGraphAddHostNode(Node* node, Graph* graph, const Node* after, u64 count, const HostNode* host) {
-  return call(__func__, [&] { *node = add_node(graph, after, count, [kept = *host] { kept.function(kept.argument); }); });
+  return call(__func__, [&] {
+    *node = add_node(graph, after, count, [kept = *host] { kept.function(kept.argument); });
+  });
 }
 
 API cuGraphGetNodes(Graph* graph, Node* nodes, u64* count) {

@@ -6,9 +6,6 @@
 #include "machine/global_memory.h"
 #include "machine/grid.h"
 
-// What a block may have without opting in to more.
-constexpr u32 DEFAULT_SHARED_BYTES = 48 << 10;
-
 struct Function {
   static constexpr char KIND[] = "function";
   std::shared_ptr<const Kernel> kernel;  // A graph may hold it for longer than its module lives.
@@ -69,7 +66,7 @@ void run_and_count(const Kernel& kernel, const LaunchShape& shape, const std::ve
   Counters before = counters;
   ++counters.launches;
   run_grid(kernel, shape, parameters, device);
-  if (!setting("TRACE", 0)) return;
+  if (!is_tracing()) return;
   fprintf(stderr, "CUDA emulator: ran %s blocks=%lu threads=%lu shared=%u loads=%lu stores=%lu mma_multiply_adds=%lu\n",
           kernel.name.c_str(), shape.grid.volume(), shape.block.volume(),
           kernel.shared_bytes + shape.dynamic_shared_bytes, counters.global_loads - before.global_loads,

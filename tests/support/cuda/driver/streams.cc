@@ -112,7 +112,7 @@ API cuStreamWaitEvent(Stream* stream, Event* event, u32) {
     Graph *own = capture_of(stream), *other = checked(event).capture;
     if (own == other) return;
     if (own) fail(STREAM_CAPTURE_ISOLATION, "a captured stream waits for an event from outside its capture");
-    if (std::none_of(capturing_streams.begin(), capturing_streams.end(), [&](Stream* s) { return s->capture == other; })) {
+    if (!std::ranges::count(capturing_streams, other, &Stream::capture)) {
       fail(CAPTURED_EVENT, "the event was recorded in a capture that has ended");
     }
     join_capture(stream, other);

@@ -3,14 +3,15 @@
 
 namespace {
 
-// Bytes past the optional source size are zeros, and are not read.
+// An optional last operand is the source's size, or a predicate to ignore the source. The rest is zeros.
 template <u32 LEAST_SIZE>
 void start_copy(const Instruction& in, Warp& warp) {
   SharedMemory& shared = warp.launch.shared;
   for (u32 lane : Each{warp.active}) {
     u32 address = warp[in.operands[0]][lane] + in.offsets[0], size = warp[in.operands[2]][lane];
     u64 source = warp[in.operands[1]][lane] + in.offsets[1];
-    u32 source_size = in.count == 4 ? warp[in.operands[3]][lane] : size;
+    u32 source_size = warp[in.operands[in.count - 1]][lane];
+    if (in.ends_in_predicate) source_size = source_size & 1 ? 0 : size;
     if (!std::has_single_bit(size) || size < LEAST_SIZE || size > 16 || source_size > size) {
       fail(LAUNCH_FAILED, "this cp.async cannot copy %u bytes of %u", source_size, size);
     }

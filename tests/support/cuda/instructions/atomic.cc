@@ -35,7 +35,10 @@ u64 greatest(const Instruction& in, u64 old, u64 b, u64) { return less(in, old, 
 u64 increment(const Instruction&, u64 old, u64 b, u64) { return old >= u32(b) ? 0 : old + 1; }
 u64 decrement(const Instruction&, u64 old, u64 b, u64) { return old == 0 || old > u32(b) ? b : old - 1; }
 u64 exchange(const Instruction&, u64, u64 b, u64) { return b; }
-u64 compare_and_swap(const Instruction& in, u64 old, u64 b, u64 c) { return s64(old) == extend(b, in.types[0]) ? c : old; }
+
+u64 compare_and_swap(const Instruction& in, u64 old, u64 b, u64 c) {
+  return s64(old) == extend(b, in.types[0]) ? c : old;
+}
 
 u64 plus_floats(const Instruction& in, u64 old, u64 b, u64) {
   Type type = in.types[0];
@@ -49,8 +52,9 @@ u64 plus_floats(const Instruction& in, u64 old, u64 b, u64) {
   return result;
 }
 
-// LLVM writes the scope before the state space, and the manual's examples also after it.
-#define ATOMIC(operation) "atom|red.relaxed|acquire|release|acq_rel?.cta|gpu|sys?.global|shared?.cta|gpu|sys?." operation
+// The scope may stand before the state space, or after it.
+#define ATOMIC(operation) \
+  "atom|red.relaxed|acquire|release|acq_rel?.cta|gpu|sys?.global|shared?.cta|gpu|sys?." operation
 
 template <Update UPDATE>
 void add_both(Table table, const char* pattern) {

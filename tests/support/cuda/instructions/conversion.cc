@@ -88,6 +88,7 @@ void add_conversion_rows(Table table) {
   table.add("cvt.u64.u32", [](u32 a) { return a; });
   table.add("cvt.s64.s32", [](s32 a) { return a; });
   table.add("cvt.rn.f32.s32", [](s32 a) { return float(a); });
+  table.add("cvt.f32.f16", [](u16 a) { return widen_f16(a); });
 
   Table integers = table.of("s8|s16|s32|s64|u8|u16|u32|u64");
   integers.add("cvt.T.T", "rr", resize_integer);
@@ -103,6 +104,7 @@ void add_conversion_rows(Table table) {
   table.add("cvt.ftz?.sat?.f32|f64.f16|f32", "rr", floats);
   table.add("cvt.rn|rz|rm|rp.ftz?.sat?.f16.f32|f64", "rr", floats);
   table.add("cvt.rn|rz|rm|rp.ftz?.sat?.f32.f64", "rr", floats);
+  table.since(75).add("cvt.rn|rz.satfinite.f16.f32", "rr", floats);
   table.since(80).add("cvt.rn|rz.relu?.satfinite?.f16|bf16.f32", "rr", floats);
   table.since(80).add("cvt.rn|rz.relu?.satfinite?.f16x2|bf16x2.f32", "rrr", each_lane<floats_to_pair>);
   table.since(80).add("cvt.f32.bf16", "rr", floats);

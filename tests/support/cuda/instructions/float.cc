@@ -37,11 +37,15 @@ double root(const Instruction&, double a, double, double) {
 }
 
 // A NaN loses to a number, unless the instruction says .NaN. -0 is less than +0.
+template <bool GREATER_ONE, class T>
+T extreme_number(T a, T b) {
+  bool a_is_less = (a < b) | ((a == b) & (std::copysign(T(1), a) < 0));
+  return a != a ? b : b != b ? a : a_is_less == GREATER_ONE ? b : a;
+}
+
 template <bool GREATER_ONE>
 double extreme(const Instruction& in, double a, double b, double) {
-  if (std::isnan(a) || std::isnan(b)) return in.nan ? NAN : std::isnan(a) ? b : a;
-  bool a_is_less = a < b || (a == b && std::signbit(a));
-  return a_is_less == GREATER_ONE ? b : a;
+  return in.nan && std::isunordered(a, b) ? NAN : extreme_number<GREATER_ONE>(a, b);
 }
 
 double inverse_root(double a) { return 1 / std::sqrt(a); }
@@ -78,6 +82,8 @@ void add_host_rows(Table table) {
   table.add("div.rn.T", [](T a, T b) { return a / b; });
   table.add("rcp.rn.T", [](T a) { return 1 / a; });
   table.add("sqrt.rn.T", [](T a) { return std::sqrt(a); });
+  table.add("min.T", [](T a, T b) { return extreme_number<false>(a, b); });
+  table.add("max.T", [](T a, T b) { return extreme_number<true>(a, b); });
   table.add("neg.T", [](Bits a) { return a ^ SIGN; });
   table.add("abs.T", [](Bits a) { return a & ~SIGN; });
   table.add("copysign.T", [](Bits sign, Bits magnitude) { return (sign & SIGN) | (magnitude & ~SIGN); });
@@ -94,8 +100,8 @@ void add_single_rows(Table table) {
   table.add("sqrt.rn|rz|rm|rp|approx.ftz?.f32", "rr", general<root>);
   table.add("neg.ftz.f32", "rr", general<unary<negative>>);
   table.add("abs.ftz.f32", "rr", general<unary<std::fabs>>);
-  table.add("min.ftz?.f32", "rrr", general<extreme<false>>);
-  table.add("max.ftz?.f32", "rrr", general<extreme<true>>);
+  table.add("min.ftz.f32", "rrr", general<extreme<false>>);
+  table.add("max.ftz.f32", "rrr", general<extreme<true>>);
   table.since(80).add("min.ftz?.NaN.f32", "rrr", general<extreme<false>>);
   table.since(80).add("max.ftz?.NaN.f32", "rrr", general<extreme<true>>);
   table.add("rsqrt.approx.ftz?.f32|f64", "rr", general<unary<inverse_root>>);
@@ -141,7 +147,5 @@ void add_float_rows(Table table) {
   add_single_rows(table);
   add_half_rows(table.since(53).of("f16|f16x2"));
   add_bfloat_rows(table.since(80).of("bf16|bf16x2"));
-  table.add("min.f64", "rrr", general<extreme<false>>);
-  table.add("max.f64", "rrr", general<extreme<true>>);
   table.add("rcp.approx.ftz.f64", "rr", general<reciprocal>);
 }

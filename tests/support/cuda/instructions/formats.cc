@@ -32,13 +32,7 @@ u64 flush_subnormal(Kind format, u64 bits) {
 
 double decode(Kind format, u64 bits) {
   switch (format) {
-    case Kind::f16: {
-      u32 exponent = bits >> 10 & 31, fraction = bits & 1023;
-      double magnitude = exponent == 31 ? (fraction ? NAN : INFINITY)
-                         : exponent     ? (1024 + fraction) * 0x1p-25 * (1u << exponent)
-                                        : fraction * 0x1p-24;
-      return bits & 0x8000 ? -magnitude : magnitude;
-    }
+    case Kind::f16: return widen_f16(bits);
     case Kind::bf16: return std::bit_cast<float>(u32(bits) << 16);
     case Kind::tf32: return std::bit_cast<float>(u32(bits) >> 13 << 13);
     case Kind::f32: return std::bit_cast<float>(u32(bits));

@@ -1,7 +1,17 @@
 // The float formats. Arithmetic is done in double, which holds every value of each, and is rounded once.
 #pragma once
 
+#include <bit>
+
 #include "ptx/instruction.h"
+
+// Without branches, so that loops of it are vectorised.
+inline float widen_f16(u16 bits) {
+  u32 magnitude = bits & 0x7FFF, rebiased = (magnitude << 13) + (112 << 23);
+  u32 subnormal = std::bit_cast<u32>(float(s32(magnitude)) * 0x1p-24f);
+  u32 widened = magnitude < 0x400 ? subnormal : magnitude < 0x7C00 ? rebiased : rebiased | 0x7F800000;
+  return std::bit_cast<float>(widened | u32(bits >> 15) << 31);
+}
 
 double decode(Kind format, u64 bits);
 u64 encode(Kind format, double value, Rounding rounding = Rounding::nearest_even);

@@ -20,7 +20,7 @@ constexpr u32 M = 16, N = 8;
 template <class Number>
 Number number(u64 bits, Type type) {
   if constexpr (std::is_integral_v<Number>) return extend(bits, type);
-  else return decode(type.kind, bits);
+  else return type.kind == Kind::f16 ? widen_f16(bits) : decode(type.kind, bits);
 }
 
 u64 result_bits(const Instruction& in, s32 c, s32 products) {
@@ -80,7 +80,6 @@ void load_matrices(const Instruction& in, Warp& warp) {
       if (in.space == Space::generic && address - SHARED_WINDOW >= WINDOW_SIZE) {
         fail(ILLEGAL_ADDRESS, "out of bounds: %#lx is not in shared memory", address);
       }
-      if (address % 16) fail(MISALIGNED_ADDRESS, "misaligned: a matrix's row at offset %u", u32(address));
       memcpy(rows[row], warp.launch.shared.touch(Access::read, address, 16, ALL_LANES), 16);
     }
     for (u32 lane = 0; lane < LANES; ++lane) {

@@ -72,6 +72,7 @@ void Warp::locate(const Instruction& in, Space space, Register base, s64 offset,
     return;
   }
   for (u32 lane : Each{~active}) places[lane] = spare_bytes;
+  if (space == Space::shared) return launch.shared.touch_each(access, registers_[base], offset, size, active, places);
   for (u32 lane : Each{active}) {
     places[lane] = locate_lane(in, space, registers_[base][lane] + offset, size, access, lane);
   }

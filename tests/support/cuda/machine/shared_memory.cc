@@ -4,6 +4,18 @@ namespace {
 
 const char* const ACCESS_NAMES[] = {"read", "write", "atomic update"};
 
+template <class Body>
+void with_constant(u32 size, Body body) {
+  switch (size) {
+    case 1: return body.template operator()<1>();
+    case 2: return body.template operator()<2>();
+    case 4: return body.template operator()<4>();
+    case 8: return body.template operator()<8>();
+    case 16: return body.template operator()<16>();
+    default: fail(NOT_SUPPORTED, "an access of %u bytes to shared memory", size);
+  }
+}
+
 }  // namespace
 
 SharedMemory::SharedMemory(u32 size) : bytes_(size), in_flight_(size) {
@@ -22,10 +34,12 @@ void SharedMemory::start_block() {
 
 // The size is a constant and the loops have no branches, so that each becomes a few vector instructions.
 template <u32 SIZE>
-void SharedMemory::check_and_record(Access access, u32 address, u32 lanes) {
+[[gnu::always_inline]] inline void SharedMemory::check_and_record(Access access, u32 address, Mask lanes) {
   const u32 now = now_, barrier = barrier_time_, others_span = warp_time_ - barrier_time_;
-  for (Access earlier : {Access::read, Access::write, Access::atomic}) {
-    const History& history = histories_[int(earlier)];
+#pragma GCC unroll 3
+  for (int kind = 0; kind < 3; ++kind) {
+    const Access earlier = Access(kind);
+    const History& history = histories_[kind];
     if (history.latest < barrier || (earlier == access && access != Access::write)) continue;
     const u32 *time = &history.time[address], *by = &history.lanes[address];
     u32 race = 0;
@@ -33,7 +47,7 @@ void SharedMemory::check_and_record(Access access, u32 address, u32 lanes) {
     for (u32 i = 0; i < SIZE; ++i) race |= (time[i] - barrier < others_span) | ((time[i] == now) & (by[i] != lanes));
     if (race) {
       fail(LAUNCH_FAILED, "shared-memory race: lane %d's %s at offset %u, and another thread's %s, have no barrier "
-           "between them", __builtin_ctz(lanes), ACCESS_NAMES[int(access)], address, ACCESS_NAMES[int(earlier)]);
+           "between them", __builtin_ctz(lanes), ACCESS_NAMES[int(access)], address, ACCESS_NAMES[kind]);
     }
   }
   History& history = histories_[int(access)];
@@ -49,24 +63,32 @@ void SharedMemory::check_and_record(Access access, u32 address, u32 lanes) {
   }
 }
 
-u8* SharedMemory::touch(Access access, u32 address, u32 size, u32 lanes) {
-  if (u64(address) + size > bytes_.size()) {
-    fail(ILLEGAL_ADDRESS, "out of bounds: %u bytes at offset %u of %zu bytes of shared memory", size, address,
+template <u32 SIZE>
+[[gnu::always_inline]] inline u8* SharedMemory::touch_one(Access access, u32 address, Mask lanes) {
+  if (address % SIZE) fail(MISALIGNED_ADDRESS, "misaligned: %u bytes at offset %u of shared memory", SIZE, address);
+  if (u64(address) + SIZE > bytes_.size()) {
+    fail(ILLEGAL_ADDRESS, "out of bounds: %u bytes at offset %u of %zu bytes of shared memory", SIZE, address,
          bytes_.size());
   }
-  if (copies_in_flight_ && memchr(&in_flight_[address], true, size)) {
+  constexpr u8 NONE[SIZE] = {};
+  if (copies_in_flight_ && memcmp(&in_flight_[address], NONE, SIZE)) {
     fail(LAUNCH_FAILED, "shared-memory race: lane %d's %s at offset %u, where a cp.async was not waited for",
          __builtin_ctz(lanes), ACCESS_NAMES[int(access)], address);
   }
-  switch (size) {
-    case 1: check_and_record<1>(access, address, lanes); break;
-    case 2: check_and_record<2>(access, address, lanes); break;
-    case 4: check_and_record<4>(access, address, lanes); break;
-    case 8: check_and_record<8>(access, address, lanes); break;
-    case 16: check_and_record<16>(access, address, lanes); break;
-    default: fail(NOT_SUPPORTED, "an access of %u bytes to shared memory", size);
-  }
+  check_and_record<SIZE>(access, address, lanes);
   return &bytes_[address];
+}
+
+u8* SharedMemory::touch(Access access, u32 address, u32 size, Mask lanes) {
+  u8* place;
+  with_constant(size, [&]<u32 SIZE>() { place = touch_one<SIZE>(access, address, lanes); });
+  return place;
+}
+
+void SharedMemory::touch_each(Access access, const Values& bases, u32 offset, u32 size, Mask lanes, u8** places) {
+  with_constant(size, [&]<u32 SIZE>() {
+    for (u32 lane : Each{lanes}) places[lane] = touch_one<SIZE>(access, bases[lane] + offset, 1u << lane);
+  });
 }
 
 void SharedMemory::set_in_flight(u32 address, u32 size, bool in_flight) {

@@ -11,7 +11,7 @@
 
 #include <vector>
 
-#include "base.h"
+#include "machine/lanes.h"
 
 // Reads do not race with reads, nor atomics with atomics.
 enum class Access { read, write, atomic };
@@ -26,7 +26,9 @@ class SharedMemory {
   void synchronise_warp() { ++now_; }
 
   // Checks and records an access on behalf of these lanes of the running warp.
-  u8* touch(Access access, u32 address, u32 size, u32 lanes);
+  u8* touch(Access access, u32 address, u32 size, Mask lanes);
+  // The same for each of these lanes, at its own address.
+  void touch_each(Access access, const Values& bases, u32 offset, u32 size, Mask lanes, u8** places);
 
   // While cp.async is on its way to some bytes, any access to them is a race.
   void set_in_flight(u32 address, u32 size, bool in_flight);
@@ -39,7 +41,9 @@ class SharedMemory {
   };
 
   template <u32 SIZE>
-  void check_and_record(Access access, u32 address, u32 lanes);
+  void check_and_record(Access access, u32 address, Mask lanes);
+  template <u32 SIZE>
+  u8* touch_one(Access access, u32 address, Mask lanes);
 
   std::vector<u8> bytes_, in_flight_;
   History histories_[3];

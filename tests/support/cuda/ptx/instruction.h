@@ -61,6 +61,7 @@ struct Instruction : Modifiers {
   Register guard = SINK;
   bool guard_negated = false;
   bool source_negated = false;  // The `!p` of setp and vote.
+  bool ends_in_predicate = false;
   u8 count = 0;
   Register operands[MOST_OPERANDS] = {};  // As written, with vectors flattened and an address as its base.
   Register second_result = SINK;          // The p of `d|p`.

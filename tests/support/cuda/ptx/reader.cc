@@ -16,6 +16,9 @@ using Numbers = std::map<string_view, u64>;
 
 u32 round_up(u32 value, u32 step) { return (value + step - 1) / step * step; }
 
+// %r for %r12.
+string_view family_of(string_view name) { return name.substr(0, name.find_last_not_of("0123456789") + 1); }
+
 struct Declaration {
   string_view name;
   u32 alignment = 0, element = 0;
@@ -162,12 +165,13 @@ class KernelReader {
     tokens_.expect(";");
   }
 
-  // Every register holds 64 bits here, so its type does not matter.
+  // Every register holds 64 bits here. Only being a predicate can change what an instruction means.
   void read_registers() {
     string_view type = tokens_.take();
     if (!type_named(type.substr(1)).bits) fail(INVALID_PTX, "unknown type %s", string(type).c_str());
     do {
       string_view name = tokens_.take();
+      is_predicate_[name] = type == ".pred";
       if (tokens_.accept("<")) {
         register_families_[name] = tokens_.integer();
         tokens_.expect(">");
@@ -225,6 +229,8 @@ class KernelReader {
   void read_value(Instruction& in) {
     if (in.count == Instruction::MOST_OPERANDS) fail(INVALID_PTX, "too many operands");
     Kind source = (in.types[1].bits ? in.types[1] : in.types[0]).kind;
+    string_view name = tokens_.peek();
+    in.ends_in_predicate = is_predicate_[is_predicate_.contains(name) ? name : family_of(name)];
     in.operands[in.count++] =
         tokens_.at_number() ? constant(read_literal(tokens_, source)) : named(tokens_.take());
   }
@@ -256,7 +262,7 @@ class KernelReader {
       if (dynamic_shared_ == SINK) dynamic_shared_ = kernel_.registers++;
       return dynamic_shared_;
     }
-    string_view family = name.substr(0, name.find_last_not_of("0123456789") + 1);
+    string_view family = family_of(name);
     u64 number = atoi(string(name.substr(family.size())).c_str());
     if (number >= register_families_[family]) fail(INVALID_PTX, "unknown name %s", string(name).c_str());
     return kernel_.registers++;
@@ -283,7 +289,7 @@ class KernelReader {
   Tokens& tokens_;
   int target_;
   Kernel kernel_;
-  Numbers addresses_, registers_, register_families_, labels_;
+  Numbers addresses_, registers_, register_families_, is_predicate_, labels_;
   std::map<u64, Register> constants_;
   std::vector<Declaration> shared_;
   Register dynamic_shared_ = SINK;
