@@ -40,7 +40,7 @@ def spirv_of(artifact: lowerdeck.Artifact) -> list[bytes]:
 
 
 def programs_of(artifact: lowerdeck.Artifact) -> list[bytes]:
-    return ptx_of(artifact) if artifact.target.startswith("cuda") else spirv_of(artifact)
+    return ptx_of(artifact) if parts_of(artifact).build.targets[0].backend == "cuda" else spirv_of(artifact)
 
 
 def complaints(artifact: lowerdeck.Artifact) -> list[str]:
