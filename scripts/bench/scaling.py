@@ -56,7 +56,11 @@ def _with_other_weights(network: Network, shift: int) -> Network:
 def _wide_layer(weights: int, dtype: DType = DType.INT8) -> Network:
     width = weights // _DEPTH
     values = np.random.default_rng(0).integers(-127, 128, (1, _DEPTH, width), np.int8)
-    constants = {"w": values.astype(dtype.numpy), "zero": np.zeros(1, dtype.numpy)}
+    # Floats get full mantissas, or the kernels would store them in a narrower type.
+    constants = {
+        "w": values / np.float32(127) if dtype.is_float else values,
+        "zero": np.zeros(1, dtype.numpy),
+    }
     x = TensorSpec("x", (1, 1, _DEPTH), dtype)
     y = TensorSpec("y", (1, 1, width), dtype if dtype.is_float else DType.INT32)
     types = {name: TensorType(value.shape, dtype) for name, value in constants.items()}
