@@ -40,7 +40,7 @@ class Session:
         if threads is not None and threads < 1:
             raise InvalidInput(f"threads must be at least 1, not {threads}")
         parts = parts_of(artifact)
-        chosen = device_for(parts.build.targets, device, parts.build.longest_loop)
+        chosen = device_for(parts.build.targets, device, parts.build)
         self._instance = Instance(parts, chosen, threads or _default_threads(parts.build.multiply_adds))
         follow_forks(self._instance)
         self.reset()

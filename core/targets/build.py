@@ -47,6 +47,10 @@ class BuildInfo:
     # The most rounds that a thread of a Vulkan shader loops for.
     longest_loop: int = 0
     profile: KernelProfile | None = None
+    # Those of VULKAN_EXTRAS that its Vulkan shaders use.
+    extras: tuple[str, ...] = ()
+    # The bytes of the largest buffer that a Vulkan shader binds.
+    largest_binding: int = 0
 
     def to_json(self) -> str:
         stored: dict[str, Any] = {
@@ -56,6 +60,8 @@ class BuildInfo:
             "has_variables": self.has_variables,
             "dispatches": self.dispatches,
             "longest_loop": self.longest_loop,
+            "extras": self.extras,
+            "largest_binding": self.largest_binding,
         }
         return json.dumps(stored | ({"profile": self.profile._asdict()} if self.profile else {}))
 
@@ -75,4 +81,6 @@ class BuildInfo:
             stored.get("dispatches"),
             stored.get("longest_loop", 0),
             profile,
+            tuple(stored.get("extras", ())),
+            stored.get("largest_binding", 0),
         )

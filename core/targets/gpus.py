@@ -1,12 +1,15 @@
 """The GPU targets, and what each one asks of a device. Compiler and runtime both go by these."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ..graph.errors import Unsupported
 
 # Optional in Vulkan. The 8 and 16-bit ones stand for arithmetic and storage together.
 VULKAN_FEATURES = ("int8", "int16", "int64", "float16")
+# Optional too, but a device need only have those that an artifact uses: see `BuildInfo.extras`.
+VULKAN_EXTRAS = ("dot", "subgroups", "float-controls")
 # lavapipe ends a shader's loops, silently, once a thread has gone round them this often in all.
 LAVAPIPE_LOOP_LIMIT = 65535
 
@@ -19,31 +22,68 @@ class Gpu:
     threads: int = 1024
     shared_bytes: int = 32 << 10
     has_tensor_cores: bool = False
+    # The sm level of CUDA's PTX; 0 on Vulkan.
+    ptx: int = 0
+    # A dot product of four bytes in a word: OpSDot, or dp4a.
+    has_packed_dot: bool = False
+    # Threads in a subgroup that has arithmetic and shuffles, of 32-bit types; 0 where no size is certain.
+    subgroup: int = 0
+    # The device has several sizes, so a shader must ask for this one.
+    requests_subgroup: bool = False
+    # It rounds to nearest even, and keeps infinities, NaNs and signed zeros, when a shader asks it to.
+    has_float_controls: bool = False
 
-    def shortfalls(self, wanted: "Gpu") -> list[str]:
+    def lacking_extras(self, wanted: "Gpu") -> list[str]:
+        has_subgroup = (self.subgroup, self.requests_subgroup) == (wanted.subgroup, wanted.requests_subgroup)
+        is_lacking = {
+            "dot": wanted.has_packed_dot and not self.has_packed_dot,
+            "subgroups": wanted.subgroup and not has_subgroup,
+            "float-controls": wanted.has_float_controls and not self.has_float_controls,
+        }
+        return [name for name in VULKAN_EXTRAS if is_lacking[name]]
+
+    def shortfalls(self, wanted: "Gpu", extras: Collection[str] = ()) -> list[str]:
+        """`extras` are those of VULKAN_EXTRAS that the code uses."""
         lacking = [name for name in VULKAN_FEATURES if name in wanted.features - self.features]
         if self.threads < wanted.threads:
             lacking.append(f"workgroups of {wanted.threads} threads")
         if self.shared_bytes < wanted.shared_bytes:
             lacking.append(f"{wanted.shared_bytes >> 10} KiB of shared memory")
-        return lacking
+        described = {
+            "dot": "packed integer dot products",
+            "subgroups": f"subgroups of {wanted.subgroup} threads",
+            "float-controls": "float controls",
+        }
+        return lacking + [described[name] for name in self.lacking_extras(wanted) if name in extras]
 
-    def without(self, *features: str) -> "Gpu":
-        return replace(self, features=self.features - set(features))
+    def without(self, *names: str) -> "Gpu":
+        """Of VULKAN_FEATURES and VULKAN_EXTRAS."""
+        return replace(
+            self,
+            features=self.features - set(names),
+            has_packed_dot=self.has_packed_dot and "dot" not in names,
+            subgroup=0 if "subgroups" in names else self.subgroup,
+            requests_subgroup=self.requests_subgroup and "subgroups" not in names,
+            has_float_controls=self.has_float_controls and "float-controls" not in names,
+        )
 
 
-_NVIDIA = Gpu(shared_bytes=48 << 10)
-_VALHALL = Gpu(threads=512).without("int64")
+_MODERN = Gpu(has_packed_dot=True, has_float_controls=True)
+_NVIDIA = replace(_MODERN, shared_bytes=48 << 10, subgroup=32)
+_RDNA = replace(_MODERN, subgroup=32, requests_subgroup=True)
+_MALI = replace(_MODERN, subgroup=16)
+_VALHALL = replace(_MALI, threads=512).without("int64")
 VULKAN_CHIPS = {
     # The least limits that Vulkan allows, so any device with the features runs it.
     "generic": Gpu(threads=128, shared_bytes=16 << 10),
-    "llvmpipe": Gpu(),
+    # Its subgroup is a vector of 256 bits.
+    "llvmpipe": replace(_MODERN, subgroup=8),
     "pascal": _NVIDIA.without("float16"),
     **dict.fromkeys(("turing", "ampere", "ada", "hopper", "blackwell"), _NVIDIA),
-    **dict.fromkeys(("rdna1", "rdna2", "rdna3", "rdna4"), Gpu()),
+    **dict.fromkeys(("rdna1", "rdna2", "rdna3", "rdna4"), _RDNA),
     **dict.fromkeys(("valhall", "valhall1", "valhall2", "valhall3", "valhall4"), _VALHALL),
-    "arm5gen": Gpu(),
-    "adreno": Gpu().without("int64"),
+    "arm5gen": _MALI,
+    "adreno": _MODERN.without("int64"),
 }
 
 # The chips that IREE knows, and the first PTX version of each that it can write.
@@ -51,23 +91,32 @@ PTX_VERSIONS = dict.fromkeys((60, 61, 62, 70, 72, 75, 80, 86, 87), 76) | {89: 78
 # The CUDA release whose driver first reads each of them.
 CUDA_RELEASES = {76: (11, 6), 78: (11, 8), 87: (12, 8), 88: (12, 9)}
 _NEWEST_NAMEABLE = 199
-_FIRST_WITH_MMA_SYNC = 80
+_FIRST_WITH_DP4A, _FIRST_WITH_MMA_SYNC = 61, 80
+_WARP = 32
 _CUDA_NAMES = {"pascal": 60, "volta": 70, "turing": 75, "ampere": 80, "ada": 89, "hopper": 90}
 
 
 def vulkan_gpu(chip: str) -> Gpu:
     """`chip` is a name of VULKAN_CHIPS, and then `-no-FEATURE` for each feature to do without."""
     name, *lacking = chip.split("-no-")
-    if name not in VULKAN_CHIPS or not set(lacking) <= set(VULKAN_FEATURES):
+    optional = (*VULKAN_FEATURES, *VULKAN_EXTRAS)
+    if name not in VULKAN_CHIPS or not set(lacking) <= set(optional):
         raise Unsupported(
             f"unknown target 'vulkan:{chip}'; vulkan has {', '.join(VULKAN_CHIPS)}, "
-            f"each with any of {', '.join(f'-no-{feature}' for feature in VULKAN_FEATURES)}"
+            f"each with any of {', '.join(f'-no-{feature}' for feature in optional)}"
         )
     return VULKAN_CHIPS[name].without(*lacking)
 
 
 def cuda_gpu(chip: str) -> Gpu:
-    return Gpu(has_tensor_cores=ptx_level(chip) >= _FIRST_WITH_MMA_SYNC)
+    level = ptx_level(chip)
+    return Gpu(
+        has_tensor_cores=level >= _FIRST_WITH_MMA_SYNC,
+        ptx=level,
+        has_packed_dot=level >= _FIRST_WITH_DP4A,
+        subgroup=_WARP,
+        has_float_controls=True,
+    )
 
 
 def ptx_level(chip: str) -> int:

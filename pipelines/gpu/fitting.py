@@ -6,11 +6,14 @@ from iree.compiler import ir
 
 from ...core.graph import DType, Unsupported
 from ...core.targets import BuildInfo, Target
-from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT
+from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT, Gpu
 from ..ir import small_floats
 from ..ir.numbers import Num
 from ..ir.ops import Op, operations, rewrite, type_of
 from ..iree.flags import vulkan_device_attribute
+
+_DOT_OPS = ("spirv.SDot", "spirv.UDot", "spirv.SUDot")
+_SUBGROUP_OPS = ("gpu.subgroup_", "gpu.shuffle", "gpu.lane_id", "spirv.GroupNonUniform")
 
 
 def emulate_f16(module: ir.Module) -> None:
@@ -50,4 +53,33 @@ def declare_device(module: ir.Module, build: BuildInfo, longest_loop: tuple[int,
     assert target.gpu
     device = vulkan_device_attribute(target.gpu)
     module.operation.attributes["hal.device.targets"] = ir.Attribute.parse(f"[{device}]")
-    return replace(build, longest_loop=rounds)
+    ops = operations(module.operation)
+    bound = [value for op in ops if op.name == "flow.dispatch" for value in (*op.operands, *op.results)]
+    tensors = [type_of(value) for value in bound if isinstance(value.type, ir.RankedTensorType)]
+    largest = max((tensor.size * tensor.dtype.numpy.itemsize for tensor in tensors), default=0)
+    return replace(build, longest_loop=rounds, extras=_extras(module, target.gpu), largest_binding=largest)
+
+
+def _extras(module: ir.Module, gpu: Gpu) -> tuple[str, ...]:
+    """Those that the shaders use. A shader that needs a subgroup size is made to ask for it."""
+    extras = set()
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name.startswith(_DOT_OPS):
+            extras.add("dot")
+        elif op.name.startswith(_SUBGROUP_OPS):
+            extras.add("subgroups")
+            if gpu.requests_subgroup:
+                _request_subgroup(op, gpu.subgroup)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return tuple(sorted(extras))
+
+
+def _request_subgroup(op: ir.Operation, size: int) -> None:
+    while op.name != "func.func":
+        op = op.parent
+    info = str(op.attributes["translation_info"])
+    if "subgroup_size" not in info:
+        op.attributes["translation_info"] = ir.Attribute.parse(f"{info[:-1]} subgroup_size = {size}>")

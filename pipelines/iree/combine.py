@@ -36,6 +36,8 @@ def _merged(parts: Mapping[str, ir.Module]) -> ir.Module:
         kernels=any(build.kernels for build in builds),
         dispatches={build.targets[0].name: cast(int | None, build.dispatches) for build in builds},
         longest_loop=max(build.longest_loop for build in builds),
+        extras=tuple(name for build in builds for name in build.extras),
+        largest_binding=max(build.largest_binding for build in builds),
     )
     describe_artifact(whole, build)
     for backend, part in parts.items():

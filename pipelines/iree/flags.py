@@ -60,9 +60,12 @@ def vulkan_device_attribute(gpu: Gpu) -> str:
     """IREE's own names each fix a set of features. This grants exactly those that the runtime checks."""
     compute = ["fp32", "int32", *sorted(name.replace("float", "fp") for name in gpu.features)]
     storage = ["b64", "b32", *(f"b{bits}" for bits in (16, 8) if f"int{bits}" in gpu.features)]
+    subgroup = "shuffle|arithmetic" if gpu.subgroup else "none"
+    dot = "dot = dp4xi8toi32, " if gpu.has_packed_dot else ""
     limits = (
-        f"compute = {'|'.join(compute)}, storage = {'|'.join(storage)}, subgroup = none, "
-        f"subgroup_size_choices = [32], max_workgroup_sizes = [{gpu.threads}, {gpu.threads}, 64], "
+        f"compute = {'|'.join(compute)}, storage = {'|'.join(storage)}, subgroup = {subgroup}, {dot}"
+        f"subgroup_size_choices = [{gpu.subgroup or 32}], "
+        f"max_workgroup_sizes = [{gpu.threads}, {gpu.threads}, 64], "
         f"max_thread_count_per_workgroup = {gpu.threads}, max_workgroup_memory_bytes = {gpu.shared_bytes}, "
         "max_workgroup_counts = [65535, 65535, 65535]"
     )

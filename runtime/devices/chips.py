@@ -1,5 +1,7 @@
 """From what a GPU says of itself to its target, and back: whether it runs a given target."""
 
+from collections.abc import Collection
+
 from ...core.targets.gpus import (
     CUDA_RELEASES,
     PTX_VERSIONS,
@@ -43,8 +45,9 @@ def vulkan_chip(facts: VulkanFacts) -> str:
         name for name in candidates if not gpu.shortfalls(VULKAN_CHIPS[name].without(*VULKAN_FEATURES))
     )
     name = next(fitting, "generic")
-    lacking = VULKAN_CHIPS[name].features - gpu.features
-    return name + "".join(f"-no-{feature}" for feature in VULKAN_FEATURES if feature in lacking)
+    chip = VULKAN_CHIPS[name]
+    lacking = [feature for feature in VULKAN_FEATURES if feature in chip.features - gpu.features]
+    return "-no-".join([name, *lacking, *gpu.lacking_extras(chip)])
 
 
 def cuda_chip(facts: CudaFacts) -> str:
@@ -56,10 +59,10 @@ def cuda_chip(facts: CudaFacts) -> str:
     return next(readable, own)
 
 
-def shortfalls(facts: VulkanFacts | CudaFacts, chip: str) -> list[str]:
-    """What the device lacks to run code for `chip`."""
+def shortfalls(facts: VulkanFacts | CudaFacts, chip: str, extras: Collection[str] = ()) -> list[str]:
+    """What the device lacks to run code for `chip` that uses those of VULKAN_EXTRAS."""
     if isinstance(facts, VulkanFacts):
-        return facts.gpu.shortfalls(vulkan_gpu(chip))
+        return facts.gpu.shortfalls(vulkan_gpu(chip), extras)
     level = ptx_level(chip)
     release = CUDA_RELEASES[PTX_VERSIONS[level]]
     return [

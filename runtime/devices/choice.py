@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ...core.graph import InvalidInput, NoDevice
-from ...core.targets import BACKENDS, Target
+from ...core.targets import BACKENDS, BuildInfo, Target
 from ...core.targets.gpus import ptx_level
 from .discovery import Device, devices_of, why_no_device
 
@@ -72,7 +72,9 @@ def remarks_on(targets: Iterable[Target]) -> list[str]:
     return remarks
 
 
-def device_for(targets: Iterable[Target], selector: str | None = None, longest_loop: int = 0) -> Device:
+def device_for(
+    targets: Iterable[Target], selector: str | None = None, build: BuildInfo | None = None
+) -> Device:
     """The best device that runs one of an artifact's targets. Its `target` is that one."""
     wanted, preferred = None if selector is None else select(selector), _preferred()
     able, reasons = [], []
@@ -84,7 +86,9 @@ def device_for(targets: Iterable[Target], selector: str | None = None, longest_l
                 why_no_device(backend) if wanted is None else f"{selector!r} does not run {target}"
             )
         for device in candidates:
-            if lacking := device.shortfalls(target, longest_loop):
+            if build and (exceeded := device.exceeded_limits(build)):
+                reasons.append(f"{device.name} lacks {', '.join(exceeded)}; use another device")
+            elif lacking := device.shortfalls(target, build):
                 subject = "this CPU" if backend == "cpu" else device.name
                 reasons.append(
                     f"the artifact is for {target}, and {subject} lacks {', '.join(lacking)}; "

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy._core._multiarray_umath import __cpu_features__
 
-from ...core.targets import Target
+from ...core.targets import BuildInfo, Target
 from ...core.targets.cpus import CPU_LEVELS
 from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT
 from . import chips, native, probes
@@ -56,13 +56,23 @@ class Device:
             self.facts.type if isinstance(self.facts, probes.VulkanFacts) else self.backend
         )
 
-    def shortfalls(self, target: Target, longest_loop: int = 0) -> list[str]:
+    def shortfalls(self, target: Target, build: BuildInfo | None = None) -> list[str]:
+        """`build` says what an artifact asks for beyond its target's limits."""
         if self.facts is None:
             return missing_cpu_features(target.chip)
-        lacking = chips.shortfalls(self.facts, target.chip)
-        if self.target.is_lavapipe and longest_loop >= LAVAPIPE_LOOP_LIMIT:
-            lacking.append(f"loops of {longest_loop:,} rounds")
-        return lacking
+        return chips.shortfalls(self.facts, target.chip, build.extras if build else ())
+
+    def exceeded_limits(self, build: BuildInfo) -> list[str]:
+        """What no other target would mend."""
+        exceeded = []
+        if self.target.is_lavapipe and build.longest_loop >= LAVAPIPE_LOOP_LIMIT:
+            exceeded.append(f"loops of {build.longest_loop:,} rounds")
+        if isinstance(self.facts, probes.VulkanFacts) and build.largest_binding > self.facts.binding_bytes:
+            exceeded.append(
+                f"room for a tensor of {build.largest_binding:,} bytes "
+                f"(its maxStorageBufferRange is {self.facts.binding_bytes:,})"
+            )
+        return exceeded
 
 
 def usable_cores() -> int:

@@ -13,7 +13,12 @@ _VULKAN_1_3 = 1 << 22 | 3 << 12
 _DEVICE_TYPES = ("other", "integrated", "discrete", "virtual", "software")
 # Values of VkStructureType.
 _APPLICATION, _INSTANCE, _FEATURES, _PROPERTIES = 0, 1, 1000059000, 1000059001
-_FEATURES_1_1, _PROPERTIES_1_1, _FEATURES_1_2 = 49, 50, 51
+_FEATURES_1_1, _PROPERTIES_1_1, _FEATURES_1_2, _PROPERTIES_1_2, _FEATURES_1_3, _PROPERTIES_1_3 = range(49, 55)
+_COMPUTE_STAGE = 0x20
+# Of VkSubgroupFeatureFlags: basic, arithmetic, shuffle and relative shuffle.
+_SUBGROUP_OPERATIONS = 0x1 | 0x4 | 0x10 | 0x20
+# Asked of a device that has several sizes.
+_REQUESTED_SUBGROUP = 32
 _HEADER = struct.Struct("IP")
 _LARGEST_STRUCTURE = 4096
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
@@ -28,6 +33,8 @@ class VulkanFacts:
     type: str
     subgroup: int
     gpu: Gpu
+    # maxStorageBufferRange. The default is the least that Vulkan allows.
+    binding_bytes: int = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -76,28 +83,54 @@ def vulkan_facts() -> list[VulkanFacts]:
 
 def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> VulkanFacts:
     """Indices count the 32-bit words of Vulkan's structures."""
-    properties = _chain(_PROPERTIES, _PROPERTIES_1_1)
-    features = _chain(_FEATURES, _FEATURES_1_1, _FEATURES_1_2)
+    properties = _chain(_PROPERTIES, _PROPERTIES_1_1, _PROPERTIES_1_2, _PROPERTIES_1_3)
+    features = _chain(_FEATURES, _FEATURES_1_1, _FEATURES_1_2, _FEATURES_1_3)
     loader.vkGetPhysicalDeviceProperties2(device, properties[0])
     loader.vkGetPhysicalDeviceFeatures2(device, features[0])
-    core, since_1_1, since_1_2 = map(_words, features)
+    core, since_1_1, since_1_2, since_1_3 = map(_words, features)
     present = {
         "int8": since_1_2[8] and since_1_2[2],
         "int16": core[41] and since_1_1[0],
         "int64": core[40],
         "float16": since_1_2[7] and since_1_1[0],
     }
-    general = _words(properties[0])
+    general, of_1_1, of_1_2, of_1_3 = map(_words, properties)
     limits = general[74:]
+    subgroup = _certain_subgroup(of_1_1, of_1_3, can_request=bool(since_1_3[7]), threads=limits[58])
+    # SignedZeroInfNanPreserve and RoundingModeRTE, each for f16 and then f32.
+    controls = [of_1_2[133], of_1_2[142], *([of_1_2[132], of_1_2[141]] if present["float16"] else [])]
+    gpu = Gpu(
+        frozenset(name for name in present if present[name]),
+        threads=limits[58],
+        shared_bytes=limits[54],
+        has_packed_dot=bool(since_1_3[13]),
+        subgroup=subgroup,
+        requests_subgroup=bool(subgroup) and of_1_3[0] != of_1_3[1],
+        has_float_controls=all(controls),
+    )
     return VulkanFacts(
         name=ctypes.string_at(ctypes.addressof(properties[0]) + _HEADER.size + 20).decode(errors="replace"),
         uuid=properties[1].raw[_HEADER.size :][:16].hex(),
         vendor=general[2],
         product=general[3],
         type=_DEVICE_TYPES[general[4]] if general[4] < len(_DEVICE_TYPES) else "other",
-        subgroup=_words(properties[1])[12],
-        gpu=Gpu(frozenset(name for name in present if present[name]), limits[58], limits[54]),
+        subgroup=of_1_1[12],
+        gpu=gpu,
+        binding_bytes=limits[7],
     )
+
+
+def _certain_subgroup(
+    of_1_1: tuple[int, ...], of_1_3: tuple[int, ...], can_request: bool, threads: int
+) -> int:
+    stages, operations = of_1_1[13:15]
+    least, most, per_workgroup, requesting_stages = of_1_3[:4]
+    if not stages & _COMPUTE_STAGE or ~operations & _SUBGROUP_OPERATIONS:
+        return 0
+    if least == most:
+        return least
+    is_granted = can_request and requesting_stages & _COMPUTE_STAGE and least <= _REQUESTED_SUBGROUP <= most
+    return _REQUESTED_SUBGROUP if is_granted and per_workgroup * _REQUESTED_SUBGROUP >= threads else 0
 
 
 def cuda_facts(ordinal: int) -> CudaFacts | None:

@@ -4,13 +4,14 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from lowerdeck.core.graph import NoDevice
-from lowerdeck.core.targets import parse_targets
-from lowerdeck.core.targets.gpus import Gpu
+from lowerdeck.core.targets import BuildInfo, parse_targets
+from lowerdeck.core.targets.gpus import VULKAN_CHIPS, VULKAN_EXTRAS, Gpu
 from lowerdeck.runtime import devices
 from lowerdeck.runtime.devices import chips, devices_of, native, probes
 from support.compiling import resolve_target
@@ -19,7 +20,7 @@ from support.environment import EXAMPLES
 from support.tools import command
 
 NVIDIA, AMD, ARM, QUALCOMM, INTEL, MESA = 0x10DE, 0x1002, 0x13B5, 0x5143, 0x8086, 0x10005
-FULL = Gpu(shared_bytes=48 << 10)
+FULL, RADEON, MALI = (VULKAN_CHIPS[name] for name in ("ampere", "rdna3", "arm5gen"))
 
 
 def device_for(names, selector=None):
@@ -81,11 +82,13 @@ def machine(monkeypatch):
         (vulkan(NVIDIA, 0x2684), "ada"),
         (vulkan(NVIDIA, 0x2204), "ampere"),
         (vulkan(NVIDIA, 0x1B80, FULL.without("float16")), "pascal"),
-        (vulkan(AMD, 0x744C), "rdna3"),
-        (vulkan(AMD, 0x7550), "rdna4"),
-        (vulkan(AMD, 0x73BF), "rdna2"),
-        (vulkan(ARM, gpu=Gpu(threads=512).without("int64")), "valhall"),
-        (vulkan(ARM), "arm5gen"),
+        (vulkan(AMD, 0x744C, RADEON), "rdna3"),
+        (vulkan(AMD, 0x7550, RADEON), "rdna4"),
+        (vulkan(AMD, 0x73BF, RADEON), "rdna2"),
+        (vulkan(ARM, gpu=VULKAN_CHIPS["valhall"]), "valhall"),
+        (vulkan(ARM, gpu=MALI), "arm5gen"),
+        (vulkan(ARM, gpu=MALI.without("dot", "float-controls")), "arm5gen-no-dot-no-float-controls"),
+        (vulkan(MESA, gpu=replace(FULL, subgroup=4)), "llvmpipe-no-subgroups"),
         (vulkan(QUALCOMM, gpu=FULL.without("int64", "int8")), "adreno-no-int8"),
         (vulkan(QUALCOMM, gpu=Gpu(threads=256).without("int64")), "generic-no-int64"),
         (vulkan(INTEL), "generic"),
@@ -93,7 +96,7 @@ def machine(monkeypatch):
 )
 def test_a_vulkan_device_gets_a_target_that_it_runs(facts, chip):
     assert chips.vulkan_chip(facts) == chip
-    assert chips.shortfalls(facts, chip) == []
+    assert chips.shortfalls(facts, chip, VULKAN_EXTRAS) == []
 
 
 @pytest.mark.parametrize(
@@ -121,6 +124,23 @@ def test_a_target_that_the_device_does_not_support_is_refused(machine, target, l
         device_for(target)
 
 
+@pytest.mark.parametrize(
+    ("uses", "lack"),
+    [
+        ({"extras": ("dot",)}, "packed integer dot products"),
+        ({"extras": ("subgroups",)}, "subgroups of 32 threads"),
+        ({"extras": ("float-controls",)}, "float controls"),
+        ({"largest_binding": 2**27 + 1}, "134,217,729 bytes .its maxStorageBufferRange is 134,217,728"),
+    ],
+)
+def test_an_artifact_is_refused_only_for_what_it_uses(machine, uses, lack):
+    machine([vulkan(INTEL, gpu=Gpu(shared_bytes=48 << 10, subgroup=16))])
+    plain = BuildInfo(parse_targets("vulkan:ampere"), True, 0, False, largest_binding=2**27)
+    assert devices.device_for(plain.targets, build=plain).id == "vulkan:0"
+    with pytest.raises(NoDevice, match=lack):
+        devices.device_for(plain.targets, build=BuildInfo.from_json(replace(plain, **uses).to_json()))
+
+
 def test_devices_that_can_run_nothing_say_why(machine):
     machine([vulkan(AMD)], [52], suffix=" [below baseline]")
     for target, reason in [("vulkan:generic", "Vulkan 1.3"), ("cuda:sm_60", "compute capability 6.0")]:
@@ -130,7 +150,7 @@ def test_devices_that_can_run_nothing_say_why(machine):
 
 def test_the_best_device_is_taken(machine, monkeypatch):
     cards = [
-        vulkan(MESA, type="software", name="soft"),
+        vulkan(MESA, gpu=VULKAN_CHIPS["llvmpipe"], type="software", name="soft"),
         vulkan(INTEL, type="integrated", name="Iris"),
         vulkan(AMD, name="Radeon"),
     ]
@@ -193,6 +213,13 @@ def test_the_probe_agrees_with_vulkaninfo():
     ours = [facts.vendor, facts.product, facts.subgroup, facts.gpu.threads, facts.gpu.shared_bytes]
     assert ours == [int(stated(key), 0) for key in numbers]
     assert ("int64" in facts.gpu.features) == (stated("shaderInt64") == "true")
+    assert facts.binding_bytes == int(stated("maxStorageBufferRange"))
+    assert facts.gpu.has_packed_dot == (stated("shaderIntegerDotProduct") == "true")
+    controls = ("shaderSignedZeroInfNanPreserveFloat", "shaderRoundingModeRTEFloat")
+    widths = (16, 32) if "float16" in facts.gpu.features else (32,)
+    assert facts.gpu.has_float_controls == all(stated(f"{c}{w}") == "true" for c in controls for w in widths)
+    if stated("minSubgroupSize") == stated("maxSubgroupSize") and "ARITHMETIC" in section:
+        assert (facts.gpu.subgroup, facts.gpu.requests_subgroup) == (facts.subgroup, False)
 
 
 def test_lavapipe_is_closed_after_its_last_array(tmp_path):
