@@ -16,7 +16,7 @@ from .analysis.work import module_multiply_adds
 from .composites import cpu_kernels, gpu_rules
 from .cpu.generate import generate_kernels
 from .cpu.isa import ISAS, Isa
-from .cpu.rewrites import prepare_for_kernels
+from .gpu import generate as gpu_generate
 from .gpu.fitting import declare_device, emulate_f16, refuse_missing_types
 from .gpu.generic.generate import generate_shaders
 from .gpu.shader import Shaders
@@ -37,6 +37,7 @@ from .passes.lower_fourier import lower_fourier
 from .passes.lower_layout import lower_layout
 from .passes.lower_pointwise import lower_pointwise
 from .passes.lower_reductions import lower_reductions
+from .passes.prepare_for_kernels import prepare_for_kernels
 from .passes.raise_element_rules import raise_element_rules
 from .passes.replace_composites import replace_composites
 from .passes.split_long_sums import split_long_sums
@@ -59,12 +60,13 @@ def _if(condition: object, run: Pass) -> Pass | None:
     return run if condition else None
 
 
-def _preparation(keeps_weights_narrow: bool) -> dict[str, Pass]:
-    fold = fold_around_weights if keeps_weights_narrow else fold_constants
+def _preparation(is_tuned: bool) -> dict[str, Pass]:
+    fold = fold_around_weights if is_tuned else fold_constants
     return {
         **_plain(raise_element_rules),
         "fold-constants": lambda module, _: fold(module),
         **_plain(expand_scatter),
+        **(_plain(prepare_for_kernels) if is_tuned else {}),
     }
 
 
@@ -82,8 +84,7 @@ _LOWERING = _plain(
 def _cpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | None]:
     isa = kernel_isa(target, options)
     return {
-        **_preparation(keeps_weights_narrow=isa is not None),
-        **(_plain(prepare_for_kernels) if isa else {}),
+        **_preparation(is_tuned=isa is not None),
         "generate-kernels": (
             (lambda module, build: generate_kernels(module, build, isa, cpu_kernels(), options.profile))
             if isa
@@ -97,13 +98,19 @@ def _cpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | Non
 
 
 def _gpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | None]:
-    """Untuned, each thread computes one element, an LSTM is a loop of dispatches, and tensor cores rest."""
+    """Untuned, there are only the generic shaders, with one element to a thread."""
     assert target.gpu
     shaders, has_f16 = Shaders(target.gpu), "float16" in target.gpu.features
     return {
-        **_preparation(keeps_weights_narrow=False),
+        **_preparation(is_tuned=options.kernels),
         "replace-composites": _if(
             options.kernels, lambda module, _: replace_composites(module, gpu_rules(shaders))
+        ),
+        "generate-kernels": _if(
+            options.kernels,
+            lambda module, _: gpu_generate.generate_kernels(
+                module, shaders, options.precision == "reduced", dict(options.tuning)
+            ),
         ),
         **_LOWERING,
         "emulate-f16": _if(not has_f16, lambda module, _: emulate_f16(module)),

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .target import Target
 
@@ -12,6 +12,10 @@ from .target import Target
 @dataclass(frozen=True)
 class CompileOptions:
     kernels: bool = True
+    # "reduced" lets a GPU round the factors of f32 products to TF32.
+    precision: Literal["full", "reduced"] = "full"
+    # The tile of each GPU stage that was tuned, by the stage's key.
+    tuning: tuple[tuple[str, str], ...] = ()
     use_cache: bool = True
     profile: bool = False
     # The folder that gets the module as each pass, and each of IREE's phases, leaves it.

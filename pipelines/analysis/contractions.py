@@ -12,7 +12,7 @@ from ..ir.constants import constant_value
 from ..ir.control import ceil_div, strides_of
 from ..ir.ops import Op, producer, type_of
 from .fusion import KERNEL_DTYPES
-from .weights import Weights, weights_of
+from .weights import NARROW_TYPES, Weights, weights_of
 from .windows import Axis, padding_is_wasteful, window_axes
 
 DENSE_OPS = ("tosa.conv2d", "tosa.conv3d", "tosa.matmul", "tosa.transpose_conv2d")
@@ -87,6 +87,33 @@ class Contraction:
             .transpose(1, 3, 0, 2, 4, 5)
             .reshape(-1, height.taps, width.taps, *weights.shape[2:])
         )
+
+    @property
+    def is_plain_depthwise(self) -> bool:
+        """With constant weights, and one filter for each channel."""
+        return (
+            self.op.name == "tosa.depthwise_conv2d"
+            and self.weights is not None
+            and self.filters == self.channels
+        )
+
+    def narrow_weights(self, shortest_block: int) -> Weights:
+        """Constant float weights in the narrowest form whose scales change only between blocks of terms."""
+        weights = self.weights
+        assert weights is not None
+        if self.op.name == "tosa.matmul":
+            is_regular = weights.grid[1] == 1 or weights.block[1] % shortest_block == 0
+        else:
+            is_regular = math.prod(weights.grid[1:]) == 1
+        if weights.dtype in NARROW_TYPES and is_regular:
+            return weights
+        return Weights.plain(weights.values, DType.FP16 if weights.fit_f16 else DType.FP32)
+
+    def per_filter(self, weights: Weights, part: np.ndarray) -> tuple[np.ndarray, int]:
+        """A scale or zero point of `narrow_weights` as [sets, blocks, filters], and a block's terms."""
+        if self.op.name == "tosa.matmul":
+            return part.repeat(weights.block[0], 0).repeat(weights.block[2], 2), weights.block[1]
+        return part.reshape(1, 1, -1).repeat(weights.block[0], 2), math.prod(weights.block[1:])
 
     @property
     def operands(self) -> list[ir.Value]:

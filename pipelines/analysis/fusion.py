@@ -119,7 +119,7 @@ class Fuser:
         self._claimed: set[Op] = set()
 
     def groups(self) -> Iterator[Group]:
-        """Last first. The caller claims each group before the next is formed."""
+        """Last first. The ops of a group that is not claimed are offered again, in smaller ones."""
         for op in reversed(self._ops):
             if op in self._claimed or not (op in self._heads or self._is_fusible(op)):
                 continue
@@ -129,14 +129,18 @@ class Fuser:
                 yield group
             self._free.pop(op.operation.results[0], None)
 
-    def claim(self, group: Group, head_operands: Sequence[ir.Value] | None = None) -> list[ir.Value]:
-        """Gives the tensors that the group reads. A head that reads past its operands can leave ops dead."""
+    def inputs(self, group: Group, head_operands: Sequence[ir.Value] | None = None) -> list[ir.Value]:
+        """The tensors that the group reads, constants aside. A head may read past its operands."""
         own = {value for op in group.ops for value in op.operation.results}
         read = [v for op in group.ops for v in (op is group.head and head_operands) or op.operands]
         sources = dict.fromkeys(behind_reshapes(value) for value in read if value not in own)
+        return [value for value in sources if not is_constant(value)]
+
+    def claim(self, group: Group, head_operands: Sequence[ir.Value] | None = None) -> list[ir.Value]:
+        """The group takes its ops' place, which can leave ops before it dead. Gives its inputs."""
+        inputs = self.inputs(group, head_operands)
         for op in group.ops:
             self._retire(op)
-        inputs = [value for value in sources if not is_constant(value)]
         for value in inputs:
             self._readers[value].add(group)
         return inputs

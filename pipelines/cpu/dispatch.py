@@ -12,11 +12,11 @@ from ...core.graph import DType, TensorType
 from ..ir.constants import constant_value, tensor_constant
 from ..ir.control import loop, unravel
 from ..ir.executables import Binding, Executable, Executables
-from ..ir.numbers import Index, bits_of, i64_attribute, index
+from ..ir.numbers import Index, bits_of, call_intrinsic, i64_attribute, index
 from ..ir.ops import create
 from ..ir.tensors import behind_reshapes
 from .frame import ALIGNMENT, SCRATCH_BYTES, Buffer, stored_type
-from .isa import Isa, call_intrinsic
+from .isa import Isa
 from .schedule import Dispatch
 from .stages import Packed, Tensor, tensor_type
 

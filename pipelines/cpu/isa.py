@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from iree.compiler import ir
-
-from ..ir.numbers import Num, emit
+from ..ir.numbers import Num, call_intrinsic
 
 
 @dataclass(frozen=True)
@@ -69,15 +67,3 @@ ISAS = {
         4, 32, Dot("i16", "i32"), Dot("i8", "i32", 4, "llvm.aarch64.neon.sdot"), is_x86=False
     ),
 }
-
-
-def call_intrinsic(name: str, operands: list[Num], element: str, lanes: int | None) -> Num:
-    return emit(
-        "llvm.call_intrinsic",
-        operands,
-        element,
-        lanes,
-        intrin=ir.StringAttr.get(name),
-        op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),
-        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
-    )

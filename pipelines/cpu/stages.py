@@ -43,9 +43,7 @@ class Work:
 
     @property
     def is_depthwise(self) -> bool:
-        """With constant weights, and one filter for each channel."""
-        conv = self.contraction if self.op.name == "tosa.depthwise_conv2d" else None
-        return conv is not None and conv.weights is not None and conv.filters == conv.channels
+        return self.contraction is not None and self.contraction.is_plain_depthwise
 
     @property
     def wide_dot(self) -> Dot:

@@ -1,6 +1,6 @@
 """One shader: its buffers, its threads, and the dispatch that calls it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -11,8 +11,9 @@ from ...core.graph import TensorType, Unsupported
 from ...core.targets.gpus import Gpu
 from ..ir.control import ceil_div
 from ..ir.executables import Executable, Executables
-from ..ir.numbers import Index, Num, emit, index
+from ..ir.numbers import Index, Num, emit, index, literal
 from ..ir.ops import create, type_of
+from .memory import WIDEST_BYTES, GlobalMemory, load_item, store_item
 
 _MOST_GROUPS_IN_A_ROW = 65535
 # Shaders index in 32 bits.
@@ -36,6 +37,24 @@ class Memory:
         create("memref.store", [stored.value, self.memref, index(offset).value])
 
 
+@dataclass(frozen=True)
+class SharedChunks:
+    """Shared memory in slots of four words."""
+
+    memref: ir.Value
+
+    def load(self, slot: Index) -> list[Num]:
+        return load_item(self.memref, slot, WIDEST_BYTES)
+
+    def store(self, words: Sequence[Num], slot: Index) -> None:
+        store_item(self.memref, slot, words, WIDEST_BYTES)
+
+
+def thread_index(value: Index) -> Num:
+    """Kernels index with 32 bits, which GPUs divide far more quickly than 64."""
+    return value.to("i32") if isinstance(value, Num) else literal(value, "i32")
+
+
 @dataclass
 class Shaders:
     """Those of one module."""
@@ -44,14 +63,17 @@ class Shaders:
     executables: Executables = field(default_factory=Executables)
     # The most rounds that one thread makes through its loops, and the source op where it does.
     longest_loop: tuple[int, str] = (0, "")
+    # What the stages' dispatches give for their tensors, until a whole block has been written.
+    results: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
 
 class Shader:
     """Build what one thread does inside `body`, then `dispatch` it where the results are wanted."""
 
     def __init__(self, shaders: Shaders, family: str, groups: int, threads: int) -> None:
-        self._shaders, self._threads = shaders, threads
+        self._shaders, self.threads = shaders, threads
         self._executable = Executable(shaders.executables, family, threads)
+        self.memory = GlobalMemory(self._executable, shaders.gpu, shaders.results)
         self._inputs: dict[ir.Value, Memory] = {}
         # Groups beyond one row come in whole rows, so a few more may run than were asked for.
         self._rows = ceil_div(groups, _MOST_GROUPS_IN_A_ROW)
@@ -66,7 +88,13 @@ class Shader:
             group = self._executable.workgroup_id()
             if self._rows > 1:
                 group = group + self._executable.workgroup_id(1) * self._columns
-            yield group, Num(gpu.thread_id(gpu.Dimension.x, upper_bound=self._threads))
+            yield group, Num(gpu.thread_id(gpu.Dimension.x, upper_bound=self.threads))
+
+    @contextmanager
+    def threads_of(self, groups: int) -> Iterator[tuple[Num, Num]]:
+        """`body`, in 32 bits. Spare groups repeat the last one."""
+        with self.body() as (group, thread):
+            yield thread_index(group.at_most(groups - 1)), thread_index(thread)
 
     def barrier(self) -> None:
         """Every thread of the group must come here."""
@@ -89,6 +117,9 @@ class Shader:
             )
         return Memory(memory.result, element)
 
+    def shared_chunks(self, slots: int) -> SharedChunks:
+        return SharedChunks(self.shared("vector<4xi32>", slots).memref)
+
     def _bind(self, source: ir.Value | TensorType, tensor: TensorType) -> Memory:
         if tensor.size > _MOST_ELEMENTS:
             raise Unsupported(f"a tensor of {tensor} is too large for a GPU target")
@@ -98,4 +129,5 @@ class Shader:
 
     def dispatch(self, source_name: str) -> list[ir.Value]:
         self._shaders.longest_loop = max(self._shaders.longest_loop, (self.loop_rounds, source_name))
+        self.memory.finish()
         return list(self._executable.dispatch([self._columns, self._rows]).values())

@@ -37,6 +37,18 @@ def emit(name: str, operands: Sequence["Num"], element: str, lanes: int | None, 
     )
 
 
+def call_intrinsic(name: str, operands: Sequence["Num"], element: str, lanes: int | None) -> "Num":
+    return emit(
+        "llvm.call_intrinsic",
+        operands,
+        element,
+        lanes,
+        intrin=ir.StringAttr.get(name),
+        op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),
+        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
+    )
+
+
 def literal(value: float, element: str, lanes: int | None = None) -> "Num":
     scalar = number_type(element)
     if element in _FLOAT_BITS:

@@ -28,11 +28,11 @@ def lowered_text(model, target, **options):
     return _compile.lowered_text(model, Target.parse(resolve_target(target)), CompileOptions(**options))
 
 
-def prepared(model, level):
-    """The module as the CPU's planner gets it."""
+def prepared(model, target):
+    """The module as a planner gets it."""
     module = model._emit()
     with module.context, module.operation.location:
-        for name, run in passes_for(Target("cpu", level), CompileOptions()).items():
+        for name, run in passes_for(Target.parse(target), CompileOptions()).items():
             if name == "generate-kernels":
                 return module
             run(module, None)
@@ -46,7 +46,7 @@ def plan_of(module, level):
 
 
 def planned(model, level="x86-64-v3"):
-    _MODULES.append(prepared(model, level))
+    _MODULES.append(prepared(model, f"cpu:{level}"))
     return plan_of(_MODULES[-1], level)
 
 

@@ -6,9 +6,8 @@ import operator
 import numpy as np
 
 from ...ir import vectors
-from ...ir.numbers import Num
+from ...ir.numbers import Num, call_intrinsic
 from ..frame import Buffer
-from ..isa import call_intrinsic
 
 _ROW = 16
 _STEPS = 8

@@ -10,7 +10,7 @@ import numpy as np
 
 from ....core.graph import DType, TensorType
 from ...analysis.contractions import Contraction
-from ...analysis.weights import NARROW_TYPES, Weights
+from ...analysis.weights import Weights
 from ...ir import vectors
 from ...ir.control import ceil_div, loop
 from ...ir.numbers import Index, Num
@@ -60,15 +60,7 @@ def _as_stored(conv: Contraction, weights: Weights, operand: DType) -> Weights:
         uses = conv.op.output.size // conv.filters // conv.weight_sets
         is_narrow = uses <= _FEW_PIXELS and fit_bytes(weights.values)
         return Weights.plain(weights.values, DType.INT8 if is_narrow else operand)
-    if weights.dtype in NARROW_TYPES and _scales_follow_steps(conv, weights):
-        return weights
-    return Weights.plain(weights.values, DType.FP16 if weights.fit_f16 else DType.FP32)
-
-
-def _scales_follow_steps(conv: Contraction, weights: Weights) -> bool:
-    if conv.op.name == "tosa.matmul":
-        return weights.block[1] >= min(_SHORTEST_SCALED_BLOCK, conv.channels)
-    return math.prod(weights.grid[1:]) == 1
+    return conv.narrow_weights(_SHORTEST_SCALED_BLOCK)
 
 
 class PackedWeights:
@@ -133,11 +125,7 @@ class PackedWeights:
         """A scale or a zero point for each filter, and for each block of steps that shares them."""
         if part is None:
             return None
-        conv = self._gemm.conv
-        if conv.op.name == "tosa.matmul":
-            table, steps_each = part.repeat(stored.block[0], 0).repeat(stored.block[2], 2), stored.block[1]
-        else:
-            table, steps_each = part.reshape(1, 1, -1).repeat(stored.block[0], 2), self._gemm.all_steps
+        table, steps_each = self._gemm.conv.per_filter(stored, part)
         sets, rows, _ = table.shape
         entry = block * sets + weight_set if sets > 1 else block
         own = self._frame.constant(self._blocks.pack(table), "f32").shifted(

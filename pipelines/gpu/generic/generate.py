@@ -1,4 +1,4 @@
-"""The pass that turns `linalg` into shaders. IREE keeps scatters, slices in loops and tensor-core work."""
+"""The pass that turns `linalg` into shaders. IREE keeps scatters, and slices in loops."""
 
 import itertools
 import math
@@ -13,7 +13,6 @@ from ..shader import Shader, Shaders
 from .elements import Elements, Position, ReductionGroup
 from .launch import launch_shape_of
 from .planning import Dispatch, Plan, is_fusible
-from .tensor_cores import left_to_tensor_cores
 
 
 def generate_shaders(module: ir.Module, shaders: Shaders, tuned: bool) -> None:
@@ -23,8 +22,6 @@ def generate_shaders(module: ir.Module, shaders: Shaders, tuned: bool) -> None:
     # Inner blocks first: their dispatches then count as users of what the outer block makes.
     for block in reversed(outer):
         ops = [op for op in map(Op, block.operations) if is_fusible(op)]
-        spared = left_to_tensor_cores(ops) if tuned and shaders.gpu.has_tensor_cores else set()
-        ops = [op for op in ops if op.result not in spared]
         plan = Plan(ops)
         # Last first, so that the ops which a shader reads are as the plan saw them.
         for value, dispatch in plan.dispatches.items():

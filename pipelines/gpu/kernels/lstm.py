@@ -13,6 +13,8 @@ from ..shader import Memory, Shader, Shaders
 
 # Beyond this, one multiprocessor reads a step's weights more slowly than all of them take a dispatch.
 _MOST_UNITS = 256
+# Up to this, each thread keeps its row of the weights in registers for all steps.
+_MOST_HELD_UNITS = 64
 _UNROLLED = 16
 _WARP = 32
 
@@ -43,13 +45,17 @@ def dispatch(shaders: Shaders, call: Op) -> list[ir.Value] | None:
             with when(unit < units):
                 for source, state in zip(initial, (hidden, cell)):
                     state.store(source.load(group * units + unit), unit)
+        own = thread.at_most(rows - 1) + direction * (units * rows)
+        is_held = units <= _MOST_HELD_UNITS and rows <= threads
+        held = [weights.load(own + unit * rows) for unit in range(units)] if is_held else []
         shader.barrier()
         with loop(0, steps) as step:
             time = index(direction).equals(0).select(index(step), steps - 1 - step)
             moment = ravel([time, sequence, direction], [steps, batch, directions])
             for row in shares(rows):
                 with when(row < rows):
-                    recurrent = _dot(hidden, weights, row + direction * (units * rows), units)
+                    column = row + direction * (units * rows)
+                    recurrent = _held_dot(hidden, held) if held else _dot(hidden, weights, column, units)
                     sums.store(projected.load(moment * rows + row) + recurrent, row)
             shader.barrier()
             for unit in shares(units):
@@ -67,6 +73,13 @@ def dispatch(shaders: Shaders, call: Op) -> list[ir.Value] | None:
                 for state, destination in zip((hidden, cell), final):
                     destination.store(state.load(unit), group * units + unit)
     return shader.dispatch(call.source_name)
+
+
+def _held_dot(hidden: Memory, weights: list[Num]) -> Num:
+    totals = [literal(0, "f32")] * 4
+    for unit, weight in enumerate(weights):
+        totals[unit % 4] = hidden.load(unit).fma(weight, totals[unit % 4])
+    return (totals[0] + totals[1]) + (totals[2] + totals[3])
 
 
 def _dot(hidden: Memory, weights: Memory, column: Num, units: int) -> Num:

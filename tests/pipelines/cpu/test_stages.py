@@ -43,7 +43,7 @@ def layers(*widths):
 
 
 def test_planning_changes_nothing_and_prints():
-    module = prepared(layers(8, 16, 16)[0].model(), "x86-64-v3")
+    module = prepared(layers(8, 16, 16)[0].model(), "cpu:x86-64-v3")
     before = str(module)
     lines = [str(stage).split(", tiles")[0] for stage in plan_of(module, "x86-64-v3")]
     assert str(module) == before

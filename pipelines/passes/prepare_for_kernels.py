@@ -8,7 +8,7 @@ from ..analysis.weights import weights_of
 from ..ir import tensors
 from ..ir.constants import array_to_dense, tensor_constant
 from ..ir.ops import Op, create, mlir_type, producer, rewrite, users
-from ..passes.fold_constants import remove_dead_ops
+from .fold_constants import remove_dead_ops
 
 
 def _only_feeder(value: ir.Value, name: str) -> Op | None:

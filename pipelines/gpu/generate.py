@@ -1,0 +1,42 @@
+"""The pass that puts a launch in the place of each stage."""
+
+from collections.abc import Mapping
+
+from iree.compiler import ir
+
+from ...core.graph import InvalidInput
+from ..ir.ops import blocks
+from ..passes.fold_constants import fold_constants
+from .kernels import KERNELS
+from .plan import plan
+from .shader import Shaders
+from .stages import Stage
+from .tiling import Tile
+
+
+def generate_kernels(
+    module: ir.Module, shaders: Shaders, is_reduced: bool, tuning: Mapping[str, str]
+) -> None:
+    """`tuning` names a tile for some stages' keys. The others get the one that the cost model prefers."""
+    # Inner blocks first: their dispatches then count as readers of what the outer block makes.
+    for block in reversed(list(blocks(module.operation))):
+        for stage in plan(block, shaders.gpu, is_reduced):
+            root, named = stage.work.group.root, stage.work.op
+            with ir.InsertionPoint(root.operation), named.operation.location:
+                shader = KERNELS[stage.kernel].emit(shaders, stage.work, _tile(stage, tuning))
+                (shaders.results[root.result],) = shader.dispatch(named.source_name)
+        while shaders.results:
+            old, new = shaders.results.popitem()
+            old.replace_all_uses_with(new)
+    # Weights that were kept narrow for a kernel that then declined are widened now, and not at each call.
+    fold_constants(module)
+
+
+def _tile(stage: Stage, tuning: Mapping[str, str]) -> Tile:
+    name = tuning.get(stage.key, stage.tiles[0].name)
+    for tile in stage.tiles:
+        if tile.name == name:
+            return tile
+    raise InvalidInput(
+        f"the tuning gives {stage.work.op.source_name!r} the tile {name!r}, which it cannot have here"
+    )

@@ -1,0 +1,177 @@
+"""The two matrices of an implicit GEMM, read from global memory a chunk of 16 bytes at a time.
+
+Terms past the end of the sum are zero on both sides. Padding is the input's zero point.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ....core.graph import DType
+from ...analysis.contractions import Contraction
+from ...analysis.weights import Weights
+from ...ir.control import at_most, ceil_div, dot, unravel
+from ...ir.numbers import Index, Num
+from ...ir.ops import type_of
+from ..memory import WIDEST_BYTES, WORD_BYTES, GlobalMemory, Table, join_fields
+from .products import CHUNKS
+
+# A chunk has one scale, and holds at most this many terms.
+_SHORTEST_SCALED_BLOCK = 16
+
+# Takes a weight set, a row or a filter, and a chunk's number along the sum. Gives the chunk's words.
+Fetch = Callable[[Index, Num, Num], list[Num]]
+
+
+class Operands:
+    def __init__(self, conv: Contraction) -> None:
+        self.conv, self.dtype = conv, conv.op.input.dtype
+        self.is_matmul = conv.op.name == "tosa.matmul"
+        self.taps = [axis.taps for axis in conv.window]
+        self.terms = math.prod(self.taps) * conv.channels
+        self.chunk_terms = WIDEST_BYTES // self.dtype.numpy.itemsize
+        # Those of one weight set.
+        self.rows = math.prod(axis.outputs for axis in conv.window) * (1 if self.is_matmul else conv.batch)
+        self.steps = ceil_div(self.terms, CHUNKS * self.chunk_terms)
+        self.weight_zero_point = 0 if conv.is_float else conv.op.scalar(-1)
+
+    @property
+    def row_run(self) -> int:
+        """How many of a row's terms one instruction can load."""
+        source = self.conv.source
+        return math.gcd(self.chunk_terms, self.conv.channels, source.offset, *source.strides)
+
+    @property
+    def filter_run(self) -> int:
+        if self.conv.weights is not None:
+            return self.chunk_terms
+        return 1 if self.is_matmul else math.gcd(self.chunk_terms, self.terms)
+
+    @cached_property
+    def stored(self) -> Weights:
+        """Constant weights as they are kept in memory. Integers keep their zero point."""
+        weights = self.conv.weights
+        assert weights is not None
+        if not self.conv.is_float:
+            return Weights.plain(weights.stored, DType.INT8)
+        return self.conv.narrow_weights(_SHORTEST_SCALED_BLOCK)
+
+    def row_fetch(self, memory: GlobalMemory) -> Fetch:
+        conv = self.conv
+        padding = int.from_bytes(np.full(WORD_BYTES, conv.zero_point, np.int8).tobytes(), "little")
+
+        def fetch(weight_set: Index, row: Num, chunk: Num) -> list[Num]:
+            outputs = [axis.outputs for axis in conv.window]
+            batch, *pixel = [weight_set, row] if self.is_matmul else unravel(row, [conv.batch, *outputs])
+
+            def load(term: Num) -> list[Num]:
+                *tap, channel = unravel(term, [*self.taps, conv.channels])
+                inside, position = None, []
+                for axis, output, own in zip(conv.window, pixel, tap):
+                    at = output * axis.stride + own * axis.dilation - axis.before
+                    if axis.is_padded:
+                        at = at if isinstance(at, Num) else term.like(at)
+                        at, wanted = at.clip(0, axis.size - 1), at
+                        inside = at.equals(wanted) if inside is None else inside & at.equals(wanted)
+                    position.append(at)
+                offset = dot([batch, *position], conv.source.strides) + channel + conv.source.offset
+                words = memory.words(conv.source.value, offset, self.row_run)
+                return words if inside is None else [inside.select(word, padding) for word in words]
+
+            return self._in_runs(chunk, self.row_run, load)
+
+        return fetch
+
+    def filter_fetch(self, memory: GlobalMemory) -> Fetch:
+        conv, source = self.conv, self.conv.op.operands[1]
+        if conv.weights is not None:
+            return self._constant_fetch(memory)
+
+        def fetch(weight_set: Index, column: Num, chunk: Num) -> list[Num]:
+            def load(term: Num) -> list[Num]:
+                if self.is_matmul:
+                    return memory.words(source, (term + weight_set * self.terms) * conv.filters + column, 1)
+                return memory.words(source, column * self.terms + term, self.filter_run)
+
+            return self._in_runs(chunk, self.filter_run, load)
+
+        return fetch
+
+    def _in_runs(self, chunk: Num, run: int, load: Callable[[Num], list[Num]]) -> list[Num]:
+        """Past the end the last run is read again, and dropped: a branch would cost more than the load."""
+        fields = []
+        for first in range(0, self.chunk_terms, run):
+            term = chunk * self.chunk_terms + first
+            fields += [(term < self.terms).select(word, 0) for word in load(term.at_most(self.terms - run))]
+        return join_fields(fields, min(32, 8 * run * self.dtype.numpy.itemsize))
+
+    def _constant_fetch(self, memory: GlobalMemory) -> Fetch:
+        """Packed as [sets, steps, filters, terms of the step], so that a block's loads are all neighbours."""
+        conv, stored, length = self.conv, self.stored, CHUNKS * self.chunk_terms
+        matrix = conv.arrange(stored.stored).reshape(conv.weight_sets, self.terms, conv.filters)
+        steps = np.pad(matrix, [(0, 0), (0, -self.terms % length), (0, 0)]).reshape(-1, length, conv.filters)
+        table = Table(steps.swapaxes(1, 2), DType.INT8 if stored.dtype is DType.INT4 else stored.dtype)
+        zero_points, scales = (self._per_filter(memory, part) for part in (stored.zero_point, stored.scale))
+        is_as_stored = table.dtype is self.dtype and not (zero_points or scales)
+
+        def fetch(weight_set: Index, column: Num, chunk: Num) -> list[Num]:
+            step = at_most(chunk // CHUNKS, self.steps - 1) + weight_set * self.steps
+            offset = ((step * conv.filters + column) * CHUNKS + chunk % CHUNKS) * self.chunk_terms
+            first = chunk * self.chunk_terms
+            if is_as_stored:
+                words = memory.words(table, offset, self.chunk_terms)
+                return [(first < self.terms).select(word, 0) for word in words]
+            values = [value.to("f32") for value in memory.read(table, offset, self.chunk_terms)]
+            if zero_points:
+                zero_point = zero_points(weight_set, column, first)
+                values = [value - zero_point for value in values]
+            if scales:
+                scale = scales(weight_set, column, first)
+                values = [memory.codec.rounded(value * scale, stored.widened) for value in values]
+            return memory.codec.pack(_zero_past(values, first, self.terms), self.dtype)
+
+        return fetch
+
+    def _per_filter(
+        self, memory: GlobalMemory, part: np.ndarray | None
+    ) -> Callable[[Index, Num, Num], Num] | None:
+        """Reads the scale or the zero point of a filter at one of its terms."""
+        if part is None:
+            return None
+        values, terms_each = self.conv.per_filter(self.stored, part)
+        table, (sets, rows, filters) = Table(values, DType.FP32), values.shape
+
+        def read(weight_set: Index, column: Num, term: Num) -> Num:
+            row = (term // terms_each).at_most(rows - 1) + (weight_set * rows if sets > 1 else 0)
+            return memory.read(table, row * filters + column)[0]
+
+        return read
+
+    def bias(self) -> np.ndarray | None:
+        """All that is added to a filter's sums and known by now, as [sets, filters]."""
+        conv = self.conv
+        known = np.zeros((conv.weight_sets, conv.filters), np.float32 if conv.is_float else np.int64)
+        if conv.bias is not None:
+            known += conv.bias
+        if conv.zero_point:
+            known += self.terms * conv.zero_point * self.weight_zero_point
+            if conv.weights is not None:
+                matrix = conv.arrange(self.stored.stored).reshape(conv.weight_sets, -1, conv.filters)
+                known -= conv.zero_point * matrix.sum(1, np.int64)
+        return known.astype(np.float32 if conv.is_float else np.int32) if known.any() else None
+
+
+def _zero_past(values: Sequence[Num], first: Num, terms: int) -> list[Num]:
+    return [(first + at < terms).select(value, 0.0) for at, value in enumerate(values)]
+
+
+def late_bias(memory: GlobalMemory, conv: Contraction, channel: Index, count: int) -> list[Num] | None:
+    """A bias that comes at run time."""
+    if conv.bias is not None:
+        return None
+    source = conv.op.operands[2]
+    return (
+        memory.read(source, 0) * count if type_of(source).size == 1 else memory.read(source, channel, count)
+    )

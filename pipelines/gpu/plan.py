@@ -1,0 +1,68 @@
+"""Which ops become which stages. What is in no stage is left to the generic shaders."""
+
+from dataclasses import replace
+
+from iree.compiler import ir
+
+from ...core.graph import DType
+from ...core.targets.gpus import Gpu
+from ..analysis.attention import match_attention
+from ..analysis.contractions import describe
+from ..analysis.fusion import Fuser, Fusion, Group, Head
+from ..ir.constants import constant_value, is_constant, uniform_value
+from ..ir.ops import Op, type_of
+from .kernels import KERNELS
+from .stages import Stage, Work
+
+# Each binding's offset is a push constant, and Vulkan promises 128 bytes of those. Constants take up to five.
+_MOST_INPUTS = 8
+# Kernels index with 32 bits, and their last tile reaches past the end.
+_MOST_ELEMENTS = 2**30
+
+
+def plan(block: ir.Block, gpu: Gpu, is_reduced: bool = False) -> list[Stage]:
+    """In running order. It only reads the module."""
+    heads: dict[Op, Work] = {}
+
+    def head_of(op: Op) -> Head | None:
+        if (contraction := describe(op)) is None:
+            return None
+        plain = Work(
+            gpu, Group(op, op.output.size, op.output.shape[-1], head=op), None, contraction, is_reduced
+        )
+        attention = match_attention(op)
+        for work in [replace(plain, attention=attention, contraction=None), plain] if attention else [plain]:
+            if _stage(work, ()):
+                heads[op] = work
+                return Head(Fusion.POINTWISE, lambda head: head.output.shape[-1])
+        return None
+
+    fuser, stages = Fuser(block, head_of), []
+    for group in fuser.groups():
+        work = replace(heads[group.head], group=group) if group.head else Work(gpu, group)
+        head = work.attention or work.contraction
+        operands = head.operands if head else None
+        inputs = fuser.inputs(group, operands)
+        if len(inputs) <= _MOST_INPUTS and (stage := _stage(work, tuple(inputs))):
+            fuser.claim(group, operands)
+            stages.append(stage)
+    return stages[::-1]
+
+
+def _stage(work: Work, inputs: tuple[ir.Value, ...]) -> Stage | None:
+    if not all(_can_hold(work.gpu, value) for op in work.ops for value in (*op.operands, op.result)):
+        return None
+    for name, kernel in KERNELS.items():
+        if kernel.applies(work) and (tiles := kernel.tiles(work)):
+            return Stage(name, work, tuple(sorted(tiles, key=lambda tile: tile.cycles)), inputs)
+    return None
+
+
+def _can_hold(gpu: Gpu, value: ir.Value) -> bool:
+    if not isinstance(value.type, ir.RankedTensorType):
+        return True
+    tensor = type_of(value)
+    bits = 8 * tensor.dtype.numpy.itemsize
+    is_literal = tensor.size == 1 and is_constant(value) and uniform_value(constant_value(value)) is not None
+    has_type = bits == 32 or is_literal or f"int{bits}" in gpu.features
+    return has_type and tensor.dtype not in (DType.INT48, DType.INT64) and tensor.size <= _MOST_ELEMENTS

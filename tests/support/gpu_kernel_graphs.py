@@ -1,0 +1,145 @@
+"""Graphs for the GPU's kernels, and a way to run them on tiles that the cost model would not choose."""
+
+import numpy as np
+
+import lowerdeck
+from lowerdeck.pipelines.gpu import generate
+from lowerdeck.pipelines.gpu.kernels import gemm
+from support.compiling import compile_with
+from support.random_graphs import RandomGraph
+from support.tools import assert_same
+
+ZERO, NO_SHIFT = np.float32([0]), np.int8([0])
+
+
+def convolve(graph, op, x, weights, dtype, zero_points=(0, 0), stride=1, dilation=1):
+    shape = graph.types[weights].shape
+    filters, wide = (
+        shape[2] * shape[3] if op == "DEPTHWISE_CONV2D" else shape[0],
+        {"i8": "i32"}.get(dtype, dtype),
+    )
+    bias, axes = graph.tensor([filters], wide, constant=True, limit=1000), len(shape) - 2
+    window = {"pad": [dilation] * 2 * axes, "stride": [stride] * axes, "dilation": [dilation] * axes}
+    zero_points = [graph.constant([point], dtype) for point in zero_points]
+    return graph.op(op, x, weights, bias, *zero_points, acc_type={"i8": "i32"}.get(dtype, "f32"), **window)
+
+
+def requantised(graph, sums):
+    channels = graph.types[sums].shape[-1]
+    scale = (
+        np.int32(graph.between(1 << 30, (1 << 31) - 1, channels)),
+        np.int8(graph.between(40, 42, channels)),
+    )
+    keys = {"scale32": True, "rounding_mode": "DOUBLE_ROUND", "per_channel": True}
+    return graph.op("RESCALE", sums, *scale, np.int32([0]), np.int8([3]), dtype="i8", **keys)
+
+
+def integer_products():
+    """Sizes that fill no tile, both zero points, and weights that come at run time."""
+    graph = RandomGraph(0)
+    for channels, filters, is_constant, zero_points in (
+        (3, 8, True, (-5, 0)),
+        (80, 38, True, (7, -9)),
+        (12, 7, False, (3, 4)),
+    ):
+        x, weights = (
+            graph.tensor([2, 7, 5, channels], "i8"),
+            graph.tensor([filters, 3, 3, channels], "i8", is_constant),
+        )
+        sums = convolve(graph, "CONV2D", x, weights, "i8", zero_points, stride=1 + (channels == 3))
+        graph.finish(requantised(graph, sums) if is_constant else sums, f"{channels} channels")
+    a, b = graph.tensor([3, 37, 150], "i8"), graph.tensor([3, 150, 21], "i8")
+    graph.finish(graph.op("MATMUL", a, b, np.int8([-128]), np.int8([127])), "batches")
+    for channels, stride, zero_points in ((24, 1, (5, 0)), (7, 2, (-3, 100))):
+        x, weights = graph.tensor([2, 9, 7, channels], "i8"), graph.tensor([3, 3, channels, 1], "i8", True)
+        graph.finish(
+            requantised(graph, convolve(graph, "DEPTHWISE_CONV2D", x, weights, "i8", zero_points, stride)),
+            "depthwise",
+        )
+    return graph
+
+
+def float_products():
+    graph = RandomGraph(1)
+    x = graph.tensor([1, 6, 7, 20], "f32")
+    y = convolve(graph, "CONV2D", x, graph.tensor([20, 3, 3, 20], "f32", True), "f32", dilation=2)
+    graph.finish(graph.op("ADD", y, x), "residual")
+    graph.finish(
+        convolve(graph, "DEPTHWISE_CONV2D", x, graph.tensor([3, 3, 20, 2], "f32", True), "f32"), "depthwise"
+    )
+    a, b = graph.tensor([2, 19, 71], "f16"), graph.tensor([2, 71, 10], "f16")
+    graph.finish(graph.op("MATMUL", a, b, np.float16([0]), np.float16([0]), dtype="f32"), "f16")
+    blocks = graph.op("CAST", graph.values([3, 32, 22], "i8"), dtype="f32")
+    blocks = graph.op(
+        "MUL", graph.op("SUB", blocks, np.float32([[[3]]])), graph.values([3, 1, 22], "f32"), NO_SHIFT
+    )
+    halves = graph.op("CAST", graph.values([1, 96, 9], "f16"), dtype="f32")
+    for label, weights in (
+        ("int8 weights", graph.op("RESHAPE", blocks, [1, 96, 22])),
+        ("f16 weights", halves),
+    ):
+        graph.finish(graph.op("MATMUL", graph.tensor([1, 5, 96], "f32"), weights, ZERO, ZERO), label)
+    return graph
+
+
+def softmax(graph, x):
+    axis = len(graph.types[x].shape) - 1
+    powers = graph.op("EXP", graph.op("SUB", x, graph.op("REDUCE_MAX", x, axis=axis)))
+    return graph.op(
+        "MUL", powers, graph.op("RECIPROCAL", graph.op("REDUCE_SUM", powers, axis=axis)), NO_SHIFT
+    )
+
+
+def rows():
+    graph = RandomGraph(2)
+    for shape in ([5, 7], [33, 200], [2, 9001]):
+        graph.finish(softmax(graph, graph.tensor(shape, "f32")), f"softmax {shape}")
+    graph.finish(graph.op("REDUCE_MIN", graph.tensor([9, 130], "i8"), axis=1), "least")
+    graph.finish(requantised(graph, graph.tensor([130, 40], "i32", limit=1 << 20)), "pointwise")
+    return graph
+
+
+def attention(graph, heads, queries, keys, depth, width, mask=None, is_guarded=False):
+    """In PyTorch's form: products of rank 3 around a softmax of rank 4."""
+    q, k, v = (
+        graph.tensor([heads, *shape], "f32") for shape in ((queries, depth), (depth, keys), (keys, width))
+    )
+    scores = graph.op("RESHAPE", graph.op("MATMUL", q, k, ZERO, ZERO), [1, heads, queries, keys])
+    scores = graph.op("MUL", scores, np.float32([[[[2]]]]), NO_SHIFT)
+    scores = scores if mask is None else graph.op("ADD", scores, graph.input(np.float32(mask)[None, None]))
+    weights = softmax(graph, scores)
+    if is_guarded:
+        is_live = graph.op("LOGICAL_NOT", graph.op("EQUAL", scores, np.float32([[[[-np.inf]]]])))
+        is_dead = graph.op("LOGICAL_NOT", graph.op("REDUCE_ANY", is_live, axis=3))
+        weights = graph.op("SELECT", is_dead, np.zeros((1, 1, 1, 1), np.float32), weights)
+    result = graph.op("MATMUL", graph.op("RESHAPE", weights, [heads, queries, keys]), v, ZERO, ZERO)
+    graph.finish(graph.op("TANH", result), f"{queries} by {keys}")
+    return weights
+
+
+def attentions():
+    graph = RandomGraph(3)
+    attention(graph, 2, 19, 70, 10, 37)
+    # The first query sees no key at all, and the others none in the first tile.
+    mask = np.where(np.arange(44) < 36 + np.arange(6)[:, None], -np.inf, 0)
+    mask[0] = -np.inf
+    attention(graph, 3, 6, 44, 16, 8, mask, is_guarded=True)
+    attention(graph, 1, 6, 44, 4, 4, mask)
+    return graph
+
+
+FAMILIES = (integer_products, float_products, rows, attentions)
+
+
+def assert_right_on_any_tiles(monkeypatch, graph, target, seed):
+    """Seed 0 takes the cost model's tiles."""
+    if seed:
+        random = np.random.default_rng(seed)
+        monkeypatch.setattr(gemm, "_MOST_CANDIDATES", None)
+        monkeypatch.setattr(gemm, "_candidates", gemm._candidates.__wrapped__)
+        monkeypatch.setattr(
+            generate, "_tile", lambda stage, _: stage.tiles[random.integers(len(stage.tiles))]
+        )
+    model = graph.model()
+    results = lowerdeck.Session(compile_with(model, target, use_cache=not seed)).run(graph.arrays)
+    assert_same(results, model.evaluate(graph.arrays))
