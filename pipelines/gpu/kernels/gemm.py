@@ -308,7 +308,7 @@ class _Block:
             channel = column.at_most(conv.filters - count)
             columns = Columns(memory, self._work.group, channel, count)
             added = [
-                bias and memory.read(bias, channel + self._set * conv.filters, count),
+                memory.read(bias, channel + self._set * conv.filters, count) if bias else None,
                 late_bias(memory, conv, channel, count),
                 [total * -conv.zero_point for total in sums.of_filters[first : first + count]],
             ]

@@ -152,7 +152,9 @@ class Operands:
     def bias(self) -> np.ndarray | None:
         """All that is added to a filter's sums and known by now, as [sets, filters]."""
         conv = self.conv
-        known = np.zeros((conv.weight_sets, conv.filters), np.float32 if conv.is_float else np.int64)
+        known: np.ndarray = np.zeros(
+            (conv.weight_sets, conv.filters), np.float32 if conv.is_float else np.int64
+        )
         if conv.bias is not None:
             known += conv.bias
         if conv.zero_point:
