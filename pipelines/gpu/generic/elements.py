@@ -10,7 +10,7 @@ from iree.compiler import ir
 from ....core.graph import DType, Shape
 from ...ir.control import ceil_div, clip, fold, ravel, unravel, when
 from ...ir.nests import Nest, copied, evaluate
-from ...ir.numbers import Index, Num, index, literal, number_type
+from ...ir.numbers import Index, Num, index, literal
 from ...ir.ops import Op, create, producer, type_of
 from ...ir.tensors import RESHAPES
 from ..shader import Shader
@@ -109,12 +109,16 @@ class Elements:
         return inside.select(side(0), side(1)) if self._loop_depth else self._either(inside, op, side)
 
     def _either(self, condition: Num, op: Op, side: Callable[[int], Num]) -> Num:
+        """Only the inserted side branches: IREE merges two sides that look alike into wrong SPIR-V."""
         carrier = self._carrier(op)
-        types = [number_type("i32")] * 2 if carrier.is_split else [op.result.type.element_type]
-        branch = ir.Operation.create("scf.if", types, [condition.value], regions=2)
-        for number, region in enumerate(branch.regions):
-            with ir.InsertionPoint(region.blocks.append()), self._scope():
-                create("scf.yield", [part.value for part in carrier.pack([side(number)])])
+        background = carrier.pack([side(1)])
+        branch = ir.Operation.create(
+            "scf.if", [p.value.type for p in background], [condition.value], regions=2
+        )
+        with ir.InsertionPoint(branch.regions[0].blocks.append()), self._scope():
+            create("scf.yield", [part.value for part in carrier.pack([side(0)])])
+        with ir.InsertionPoint(branch.regions[1].blocks.append()):
+            create("scf.yield", [part.value for part in background])
         return carrier.unpack(list(map(Num, branch.results)))[0]
 
     def _carrier(self, op: Op) -> SplitI64:

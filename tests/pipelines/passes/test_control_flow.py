@@ -120,3 +120,14 @@ def test_ops_that_start_from_equal_tensors_do_not_share_them(session_of):
     ):
         g.output(g.op("SUB", *pair))
     assert_same(session_of(g).run(g.arrays), g.model().evaluate(g.arrays))
+
+
+def test_parts_that_differ_only_in_their_place_stay_apart(session_of):
+    g = GraphBuilder()
+    x = g.input(np.int32([10, 20, 30, 40]))
+    first, second = (g.op("SLICE", x, [start], [1]) for start in (0, 1))
+    g.output(g.op("PAD", second, [3, 0], first), g.op("CONCAT", second, first, axis=0))
+    assert [result.tolist() for result in session_of(g).run(g.arrays).values()] == [
+        [10, 10, 10, 20],
+        [20, 10],
+    ]
