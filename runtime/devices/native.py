@@ -27,4 +27,6 @@ def vm_instance() -> iree.VmInstance:
 @cache
 def gpu_driver(backend: str) -> iree.HalDriver:
     started.add(backend)
+    # Vulkan's driver replays a command buffer that only copies or fills with an earlier call's buffers.
+    iree.flags.parse_flags("--vulkan_cached_bda_replay_instances=0")
     return immortal(_binding.create_hal_driver(backend))

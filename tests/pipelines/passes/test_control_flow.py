@@ -131,3 +131,12 @@ def test_parts_that_differ_only_in_their_place_stay_apart(session_of):
         [10, 10, 10, 20],
         [20, 10],
     ]
+
+
+def test_a_graph_that_only_copies_writes_to_each_calls_own_result(session_of):
+    """IREE's Vulkan driver would replay the copy into the first call's buffer."""
+    g = GraphBuilder()
+    g.output(g.op("IDENTITY", np.int32([3, 1, 4, 1, 5]), name="y"))
+    session = session_of(g)
+    results = [session.run_on_device({})["y"] for _ in range(3)]
+    assert [np.asarray(result).tolist() for result in results] == [[3, 1, 4, 1, 5]] * 3
