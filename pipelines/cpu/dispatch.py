@@ -1,7 +1,7 @@
 """The function of one dispatch, into which its stages write their loops."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -12,10 +12,10 @@ from ...core.graph import DType, TensorType
 from ..ir.constants import constant_value, tensor_constant
 from ..ir.control import loop, unravel
 from ..ir.executables import Binding, Executable, Executables
-from ..ir.numbers import Index, bits_of, call_intrinsic, i64_attribute, index
+from ..ir.numbers import Index, Num, bits_of, call_intrinsic, i64_attribute, index
 from ..ir.ops import create
 from ..ir.tensors import behind_reshapes
-from .frame import ALIGNMENT, SCRATCH_BYTES, Buffer, stored_type
+from .frame import ALIGNMENT, SCRATCH_BYTES, Buffer, Frame, stored_type
 from .isa import Isa
 from .schedule import Dispatch
 from .stages import Packed, Tensor, tensor_type
@@ -59,8 +59,12 @@ class DispatchWriter:
                 self._buffers[tensor] = self._output(tensor)
             # A stage's scratch is dead once it ends.
             self._stack_top = self._dispatch.arena_bytes
-            with self._executable.body:
-                stage.emit(self)
+            if self._is_alone:
+                with self._executable.body:
+                    stage.emit(self)
+            else:
+                with self._executable.subroutine() as passed:
+                    stage.emit(_Subroutine(self, self._executable.body, passed))
         if self._stack is not None:
             self._stack.set_type(ir.Type.parse(f"memref<{self._stack_bytes}xi8>"))
         if self._pool_binding:
@@ -73,10 +77,6 @@ class DispatchWriter:
 
     @contextmanager
     def grid(self, counts: Sequence[int]) -> Iterator[list[Index]]:
-        if not self._is_alone:
-            with loop(0, math.prod(counts)) as position:
-                yield unravel(position, counts)
-            return
         self._workgroups, self._workgroup = math.prod(counts), self._executable.workgroup_id()
         start = call_intrinsic(self.isa.clock, [], "i64", None) if self._is_timed else None
         yield unravel(self._workgroup, counts)
@@ -148,6 +148,40 @@ class DispatchWriter:
         return Buffer(view, element, is_bool=whole.dtype is DType.BOOL)
 
 
-def _memref(size: int, element: str) -> str:
+class _Subroutine:
+    """The `Frame` of a stage that shares its dispatch. Buffers are arguments, so equal layers share code."""
+
+    def __init__(
+        self, outer: Frame, caller: ir.InsertionPoint, passed: Callable[[ir.Value], ir.Value]
+    ) -> None:
+        self.isa, self._outer, self._caller, self._passed = outer.isa, outer, caller, passed
+        self._buffers: dict[Hashable, Buffer] = {}
+
+    @contextmanager
+    def grid(self, counts: Sequence[int]) -> Iterator[list[Index]]:
+        with loop(0, math.prod(counts)) as position:
+            yield unravel(position, counts)
+
+    def buffer(self, tensor: Hashable) -> Buffer:
+        if tensor not in self._buffers:
+            self._buffers[tensor] = self._argument(self._outer.buffer(tensor))
+        return self._buffers[tensor]
+
+    def constant(self, array: np.ndarray, element: str) -> Buffer:
+        return self._argument(self._outer.constant(array, element))
+
+    def scratch(self, element: str, size: int) -> Buffer:
+        return self._argument(self._outer.scratch(element, size))
+
+    def _argument(self, buffer: Buffer) -> Buffer:
+        with self._caller:
+            memref = create(
+                "memref.cast", [buffer.memref], [ir.Type.parse(_memref("?", buffer.element))]
+            ).result
+            origin = index(buffer.origin).value
+        return replace(buffer, memref=self._passed(memref), origin=Num(self._passed(origin)))
+
+
+def _memref(size: int | str, element: str) -> str:
     # IREE packs tensors into larger allocations, so a binding may start anywhere in one.
     return f"memref<{size}x{element}, strided<[1], offset: ?>>"

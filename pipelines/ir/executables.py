@@ -1,6 +1,7 @@
 """Executables written by hand, for the CPU and GPUs alike: their bindings, and their dispatches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from iree.compiler import ir
@@ -48,6 +49,7 @@ class Executable:
     def __init__(self, executables: Executables, family: str, threads: int | None = None) -> None:
         self._executables, self._family = executables, family
         self._bindings: list[Binding] = []
+        self._subroutines: dict[str, str] = {}
         size = f"workgroup_size = [{threads}, 1, 1]" if threads else ""
         self._holder = ir.Module.parse(_SKELETON.format(workgroup_size=size))
         self._executable = self._holder.body.operations[0].operation
@@ -72,6 +74,37 @@ class Executable:
             span = create("stream.binding.subspan", [self._zero, self._zero], [ir.Type.parse(memref)])
         binding.views.append(span.result)
         return span.result
+
+    @contextmanager
+    def subroutine(self) -> Iterator[Callable[[ir.Value], ir.Value]]:
+        """What is written inside becomes a function and a call to it. Equal functions are compiled once.
+
+        It gives a way to pass a value in: only what that returns may be used inside.
+        """
+        function = ir.Operation.create("func.func", regions=1, ip=ir.InsertionPoint(self._function))
+        block, operands = function.regions[0].blocks.append(), []
+
+        def passed(value: ir.Value) -> ir.Value:
+            operands.append(value)
+            return block.add_argument(value.type, ir.Location.current)
+
+        with ir.InsertionPoint(block):
+            yield passed
+            create("func.return")
+        function.attributes["function_type"] = ir.TypeAttr.get(
+            ir.FunctionType.get([v.type for v in operands], [])
+        )
+        function.attributes["no_inline"] = ir.UnitAttr.get()
+        function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+        function.attributes["translation_info"] = self._function.attributes["translation_info"]
+        code = function.get_asm(print_generic_op_form=True, use_local_scope=True)
+        if code in self._subroutines:
+            function.erase()
+        else:
+            self._subroutines[code] = f"subroutine_{len(self._subroutines)}"
+            function.attributes["sym_name"] = ir.StringAttr.get(self._subroutines[code])
+        with self.body:
+            create("func.call", operands, callee=ir.FlatSymbolRefAttr.get(self._subroutines[code]))
 
     def dispatch(self, workgroups: Sequence[int]) -> dict[Binding, ir.Value]:
         operands = {b: b.source for b in self._bindings if not isinstance(b.source, TensorType)}

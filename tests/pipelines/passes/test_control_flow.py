@@ -136,7 +136,7 @@ def test_parts_that_differ_only_in_their_place_stay_apart(session_of):
 def test_a_graph_that_only_copies_writes_to_each_calls_own_result(session_of):
     """IREE's Vulkan driver would replay the copy into the first call's buffer."""
     g = GraphBuilder()
-    g.output(g.op("IDENTITY", np.int32([3, 1, 4, 1, 5]), name="y"))
+    g.output(g.op("IDENTITY", np.int32([3, 1, 4, 1, 5]), name="y"), g.op("IDENTITY", np.int32([2, 7])))
     session = session_of(g)
     results = [session.run_on_device({})["y"] for _ in range(3)]
     assert [np.asarray(result).tolist() for result in results] == [[3, 1, 4, 1, 5]] * 3
