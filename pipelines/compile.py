@@ -195,4 +195,7 @@ def _dump(module: ir.Module, folder: Path | None, name: str) -> None:
 
 
 def to_text(module: ir.Module) -> str:
-    return module.operation.get_asm(enable_debug_info=True, use_local_scope=True) + "\n"
+    """The local scope keeps each op's name on its line, but leaves out resources."""
+    constants = (op.attributes["value"] for op in operations(module.operation) if op.name == "arith.constant")
+    is_local = not any(isinstance(value, ir.DenseResourceElementsAttr) for value in constants)
+    return module.operation.get_asm(enable_debug_info=True, use_local_scope=is_local) + "\n"

@@ -41,6 +41,24 @@ class ToolSandbox:
         except subprocess.TimeoutExpired:
             raise TimedOut(f"{name} did not finish within {COMPILE_SECONDS}") from None
 
+    @contextmanager
+    def pipe_to(self, path: Path) -> Iterator[str]:
+        """The name of a file that takes every write, for `path`. Any failure shows on leaving."""
+        with subprocess.Popen(
+            ["tee", path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            env={"PATH": os.defpath},
+            process_group=self.group,
+            restore_signals=False,
+        ) as copier:
+            assert copier.stdin is not None
+            yield f"/dev/fd/{copier.stdin.fileno()}"
+            _, complaint = copier.communicate()
+        if copier.returncode:
+            raise OSError(complaint.decode(errors="replace").strip())
+
 
 @contextmanager
 def tool_sandbox() -> Iterator[ToolSandbox]:

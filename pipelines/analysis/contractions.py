@@ -17,6 +17,7 @@ from .windows import Axis, padding_is_wasteful, window_axes
 
 DENSE_OPS = ("tosa.conv2d", "tosa.conv3d", "tosa.matmul", "tosa.transpose_conv2d")
 _MOST_PHASES = 64
+_PIECE = 1 << 20
 
 # The least and the greatest value of an integer.
 Bounds = tuple[int, int]
@@ -129,10 +130,13 @@ class Contraction:
             weights = type_of(self.op.operands[1])
             weight_total = weights.size // self.filters << weights.dtype.bits
         else:
-            # Read as unsigned, the magnitude of the least integer is right too.
-            sizes = np.abs(self.weights.values).view(f"u{self.weights.values.itemsize}")
-            sizes = self.arrange(sizes) if self.op.name in DENSE_OPS else sizes
-            weight_total = int(sizes.reshape(self.weight_sets, -1, self.filters).sum(1, np.int64).max())
+            values = self.arrange(self.weights.values) if self.op.name in DENSE_OPS else self.weights.values
+            terms = values.reshape(self.weight_sets, -1, self.filters)
+            # In pieces, since the magnitudes need a wider type.
+            pieces = np.array_split(terms, ceil_div(terms.size, _PIECE), axis=1)
+            weight_total = int(
+                np.max(sum(np.abs(piece, dtype=np.int32).sum(1, np.int64) for piece in pieces))
+            )
         return weight_total * max(high - self.zero_point, self.zero_point - low)
 
     def bounds(self) -> Bounds | None:

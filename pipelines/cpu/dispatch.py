@@ -41,7 +41,7 @@ class DispatchWriter:
         self._is_alone = len(dispatch.stages) == 1
         family = dispatch.stages[0].work.op.short_name if self._is_alone else "stages"
         self._executable = Executable(executables, family)
-        self._place = ir.InsertionPoint.current
+        self._executables, self._place = executables, ir.InsertionPoint.current
         self._buffers: dict[Tensor, Buffer] = {}
         self._outputs: dict[Tensor, Binding] = {}
         self._clock: Binding | None = None
@@ -101,7 +101,7 @@ class DispatchWriter:
         flat = np.ascontiguousarray(array, DType(element).numpy).reshape(-1)
         if flat.nbytes >= _OWN_OPERAND_BYTES:
             with self._place:
-                value = tensor_constant(flat.view(np.int8), DType.INT8)
+                value = self._executables.weights(flat)
             return self._bind(TensorType(flat.shape, DType(element)), value)[1]
         # The pool's value, and so the length of its views, are known only at the end.
         self._pool_binding = self._pool_binding or self._executable.bind(TensorType((), DType.INT8))

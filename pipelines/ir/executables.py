@@ -1,12 +1,14 @@
 """Executables written by hand, for the CPU and GPUs alike: their bindings, and their dispatches."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
 from iree.compiler import ir
 
-from ...core.graph import TensorType
+from ...core.graph import DType, TensorType
 from .numbers import Num, emit, index
 from .ops import create, mlir_type, module_of
 
@@ -33,6 +35,20 @@ class Executables:
     """Those of one module. Equal ones are compiled once."""
 
     names: dict[str, str] = field(default_factory=dict)
+    _weights: dict[bytes, ir.Attribute] = field(default_factory=dict)
+
+    def weights(self, packed: np.ndarray) -> ir.Value:
+        """A constant that shares the array's memory. Equal ones are stored once."""
+        raw = packed.reshape(-1).view(np.int8)
+        digest = hashlib.sha256(raw.data).digest()
+        if digest not in self._weights:
+            shaped, name = mlir_type(TensorType(raw.shape, DType.INT8)), f"packed{len(self._weights)}"
+            self._weights[digest] = ir.DenseResourceElementsAttr.get_from_buffer(
+                raw.data, name, shaped, alignment=1
+            )
+        return create(
+            "arith.constant", results=[self._weights[digest].type], value=self._weights[digest]
+        ).result
 
 
 @dataclass(eq=False)

@@ -22,8 +22,9 @@ class IreeJob:
     def __init__(self, sandbox: ToolSandbox, module: ir.Module) -> None:
         self._sandbox, self._source = sandbox, sandbox.folder / "module.mlirbc"
         constants_to_resources(module)
-        with self._source.open("wb") as file:
-            module.operation.write_bytecode(file)
+        # MLIR copies each constant for a Python file, and aborts if a file of its own meets a full disk.
+        with sandbox.pipe_to(self._source) as pipe:
+            module.operation.write_bytecode(pipe)
         # IREE counts the dispatches of every entry point, and each is a copy of the graph.
         self._entries = 2 if DESTINATION_ENTRY in ir.SymbolTable(module.operation) else 1
 

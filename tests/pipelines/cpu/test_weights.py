@@ -6,7 +6,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck.core.graph import DType
-from support.compiling import content_of, planned
+from support.compiling import content_of, lowered_text, planned
 from support.devices import need_kernels
 from support.random_graphs import RandomGraph
 from support.tools import assert_same
@@ -115,3 +115,11 @@ def test_f16_weights_stay_f16_in_the_artifact(is_widened_in_the_file):
         graph, halves.astype(np.float32) if is_widened_in_the_file else graph.op("CAST", halves, dtype="f32")
     )
     assert halves.nbytes < len(content_of(lowerdeck.compile(graph.model()))) < 1.2 * halves.nbytes
+
+
+def test_large_weights_are_stored_once_and_are_in_the_lowered_text():
+    graph = RandomGraph(5)
+    weights = graph.constant(graph.values([1, DEPTH, 1024], "f32"))
+    product(graph, weights), product(graph, weights)
+    text = lowered_text(graph.model(), "cpu:x86-64-v3")
+    assert 1 < len(text) / (2 * 4 * DEPTH * 1024) < 1.5
