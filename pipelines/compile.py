@@ -23,6 +23,7 @@ from .gpu.shader import Shaders
 from .ir.ops import operations
 from .ir.tensors import RESHAPES
 from .iree.flags import iree_flags
+from .iree.gpu_stages import run_for_gpu
 from .iree.patching import BLANK_COUNT
 from .iree.reflection import describe_artifact
 from .iree.run import IreeJob
@@ -157,7 +158,10 @@ def compile_module(emit: Callable[[], ir.Module], target: Target, options: Compi
         job = IreeJob(sandbox, module)
         del module
         gc.collect()
-        artifact = job.run(flags, shows_output=bool(options.iree_flags))
+        if target.gpu:
+            artifact = run_for_gpu(sandbox, job, flags, options)
+        else:
+            artifact = job.run(flags, shows_output=bool(options.iree_flags))
     if key:
         cache.store(key, artifact)
     return artifact

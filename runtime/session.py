@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as iree
 import numpy as np
 
 from ..core.graph import InvalidInput, TensorSpec
 from .artifact import Artifact, parts_of, read_artifact
-from .calls.transfers import DEVICE_ERRORS, argument_list
-from .device_arrays import DeviceArray, device_views
+from .calls.transfers import DEVICE_ERRORS
+from .device_arrays import DeviceArray, device_arrays, repeatable_call, run_on_device
 from .devices import device_for, usable_cores
 from .forks import follow_forks
 from .instance import Instance
@@ -82,24 +81,12 @@ class Session:
 
     def upload(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
         """The inputs on the device, for any number of calls to `run_on_device`."""
-        views = device_views(self._instance, inputs)
-        return {spec.name: DeviceArray(self._instance, spec, view) for spec, view in zip(self.inputs, views)}
+        arrays = device_arrays(self._instance, inputs, may_borrow=False)
+        return {spec.name: array for spec, array in zip(self.inputs, arrays)}
 
     def run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
         """Like `run`, but the results stay on the device, and inputs already there are not copied."""
-        instance = self._instance
-        arguments = argument_list(device_views(instance, inputs))
-        results = iree.VmVariantList(len(self.outputs))
-        with instance.lock:
-            instance.has_run = True
-            try:
-                instance.context.invoke(instance.main, arguments, results)
-            except DEVICE_ERRORS as error:
-                raise instance.failure(error) from None
-        return {
-            spec.name: DeviceArray(instance, spec, results.get_as_object(at, iree.HalBufferView))
-            for at, spec in enumerate(self.outputs)
-        }
+        return run_on_device(self._instance, inputs)
 
 
 def instance_of(session: Session) -> Instance:
@@ -109,10 +96,9 @@ def instance_of(session: Session) -> Instance:
 def call_without_transfers(session: Session, inputs: Mapping[str, Any]) -> Callable[[], None]:
     """A call with its inputs already on the device and its results left there, for timing."""
     instance = instance_of(session)
-    arguments = argument_list(device_views(instance, inputs))
-    results = iree.VmVariantList(len(session.outputs))
+    arrays = session.upload(inputs)
     instance.has_run = True
-    return lambda: instance.context.invoke(instance.main, arguments, results)
+    return repeatable_call(instance, list(arrays.values()))
 
 
 def _default_threads(multiply_adds: int) -> int:

@@ -13,6 +13,8 @@ from .nodes import Shape, TensorType
 ARTIFACT_FORMAT = 1
 # The optional destination-passing entry: `main`, with a buffer for each result behind the inputs.
 DESTINATION_ENTRY = "main_into"
+# By GPU back end: an entry that records a call into a command buffer, and one that gives the variables.
+RECORDING_ENTRY, VARIABLES_ENTRY = "record_{}", "variables_{}"
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,21 @@
 """Hold a module to what its GPU target has: f16 is emulated exactly, and the rest is refused by name."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from iree.compiler import ir
 
-from ...core.graph import DType, Unsupported
+from ...core.graph import DType, TensorType, Unsupported
 from ...core.targets import BuildInfo, Target
 from ...core.targets.gpus import LAVAPIPE_LOOP_LIMIT, Gpu
 from ..ir import small_floats
 from ..ir.numbers import Num
 from ..ir.ops import Op, operations, rewrite, type_of
 from ..iree.flags import vulkan_device_attribute
+from .ieee import emulate_ieee
 
+# What only renames a buffer, or hands it on, asks nothing of the device.
+_WORKING_OPS = ("flow.dispatch", "linalg.", "tensor.insert_slice", "tensor.extract_slice", "iree_linalg_ext.")
 _DOT_OPS = ("spirv.SDot", "spirv.UDot", "spirv.SUDot")
 _SUBGROUP_OPS = ("gpu.subgroup_", "gpu.shuffle", "gpu.lane_id", "spirv.GroupNonUniform")
 
@@ -28,18 +32,21 @@ def emulate_f16(module: ir.Module) -> None:
     rewrite(module, {"arith.extf": widen, "arith.truncf": narrow})
 
 
-def refuse_missing_types(module: ir.Module, target: Target) -> None:
+def refuse_missing_types(module: ir.Module, target: Target, booleans_too: bool = False) -> None:
+    """A boolean needs int8 only if it goes to memory, which is known once the shaders are made."""
     assert target.gpu
     lacking = {bits // 8 for bits in (8, 16) if f"int{bits}" not in target.gpu.features}
-    # What only renames a buffer, or hands it on, asks nothing of the device.
-    working = ("linalg.", "tensor.insert_slice", "tensor.extract_slice", "iree_linalg_ext.")
-    for op in [op for op in operations(module.operation) if lacking and op.name.startswith(working)]:
-        for value in (*op.operands, *op.results):
-            if (
-                isinstance(value.type, ir.RankedTensorType)
-                and (size := type_of(value).dtype.numpy.itemsize) in lacking
-            ):
-                raise Unsupported(f"{Op(op).source_name!r} needs int{8 * size}, which {target.name} lacks")
+    for op, tensor in _bound_tensors(module) if lacking else ():
+        size = tensor.dtype.numpy.itemsize
+        if size in lacking and (booleans_too or tensor.dtype is not DType.BOOL):
+            raise Unsupported(f"{Op(op).source_name!r} needs int{8 * size}, which {target.name} lacks")
+
+
+def _bound_tensors(module: ir.Module) -> Iterator[tuple[ir.Operation, TensorType]]:
+    for op in operations(module.operation):
+        for value in (*op.operands, *op.results) if op.name.startswith(_WORKING_OPS) else ():
+            if isinstance(value.type, ir.RankedTensorType):
+                yield op, type_of(value)
 
 
 def declare_device(module: ir.Module, build: BuildInfo, longest_loop: tuple[int, str]) -> BuildInfo:
@@ -53,10 +60,9 @@ def declare_device(module: ir.Module, build: BuildInfo, longest_loop: tuple[int,
     assert target.gpu
     device = vulkan_device_attribute(target.gpu)
     module.operation.attributes["hal.device.targets"] = ir.Attribute.parse(f"[{device}]")
-    ops = operations(module.operation)
-    bound = [value for op in ops if op.name == "flow.dispatch" for value in (*op.operands, *op.results)]
-    tensors = [type_of(value) for value in bound if isinstance(value.type, ir.RankedTensorType)]
-    largest = max((tensor.size * tensor.dtype.numpy.itemsize for tensor in tensors), default=0)
+    refuse_missing_types(module, target, booleans_too=True)
+    emulate_ieee(module, target.gpu.has_float_controls)
+    largest = max((t.size * t.dtype.numpy.itemsize for _, t in _bound_tensors(module)), default=0)
     return replace(build, longest_loop=rounds, extras=_extras(module, target.gpu), largest_binding=largest)
 
 

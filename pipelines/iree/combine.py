@@ -9,17 +9,18 @@ from typing import cast
 
 from iree.compiler import ir
 
+from ...core.graph.signature import RECORDING_ENTRY, VARIABLES_ENTRY
 from ...core.targets import BuildInfo
 from ..ir.ops import create
 from .reflection import describe_artifact, read_reflection
-from .run import run_iree
+from .run import run_iree, single_threaded_context
 
 _DEVICE_IDS = {"cpu": "local*", "vulkan": "vulkan", "cuda": "cuda"}
 
 
 def combine(parts: Mapping[str, memoryview]) -> memoryview:
     """`parts` are modules after IREE's `hal` phase, by back end."""
-    with ir.Context(), ir.Location.unknown():
+    with single_threaded_context(), ir.Location.unknown():
         whole = _merged({backend: ir.Module.parse(bytes(part)) for backend, part in parts.items()})
         return run_iree(whole, ["--compile-from=hal"])
 
@@ -83,8 +84,9 @@ util.func private @is_{backend}() -> i1 {{
 
 
 def _prefix_symbols(part: ir.Module, backend: str) -> None:
+    entries = (RECORDING_ENTRY.format(backend), VARIABLES_ENTRY.format(backend))
     for op in part.body.operations:
-        if "sym_name" in op.attributes:
+        if "sym_name" in op.attributes and op.attributes["sym_name"].value not in entries:
             old = op.attributes["sym_name"].value
             for user in part.body.operations:
                 ir.SymbolTable.replace_all_symbol_uses(old, f"{backend}_{old}", user)

@@ -11,7 +11,7 @@ COMMON_FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map",
     "--mlir-print-op-on-diagnostic=false",
 )
-_PART_FLAGS = ("--compile-to=hal", "--emit-mlir-bytecode")
+PART_FLAGS = ("--compile-to=hal", "--emit-mlir-bytecode")
 _SHADER_FLAGS = (
     # Shaders take each tensor as a binding of its own, from its first byte. IREE would merge them.
     "--iree-scheduling-optimize-bindings=false",
@@ -26,7 +26,7 @@ def iree_flags(target: Target, options: CompileOptions) -> list[str]:
         own = list(_SHADER_FLAGS)
     else:
         own = _cpu_flags(target.chip) if target.backend == "cpu" else _cuda_flags(target.chip)
-    return [*own, *options.iree_flags, *(_PART_FLAGS if options.is_part else ())]
+    return [*own, *options.iree_flags, *(PART_FLAGS if options.is_part else ())]
 
 
 def _cpu_flags(level: str) -> list[str]:

@@ -30,6 +30,9 @@ class IreeJob:
 
     def run(self, flags: Sequence[str], shows_output: bool = False) -> memoryview:
         output, statistics = (self._sandbox.folder / name for name in ("module.vmfb", "statistics.json"))
+        # An earlier run in this sandbox may have left them.
+        output.unlink(missing_ok=True)
+        statistics.unlink(missing_ok=True)
         command = [find_tool("iree-compile"), str(self._source), "-o", str(output)]
         finished = self._sandbox.run(
             "iree-compile", [*command, *COMMON_FLAGS, *counting_flags(statistics), *flags]
@@ -44,6 +47,13 @@ class IreeJob:
         patch_vmfb(output, count and count // self._entries)
         with output.open("rb") as file:
             return read_pages(file)
+
+
+def single_threaded_context() -> ir.Context:
+    """MLIR's threads do not survive a fork, and a child that misses them crashes at its exit."""
+    context = ir.Context()
+    context.enable_multithreading(False)
+    return context
 
 
 def run_iree(module: ir.Module, flags: Sequence[str]) -> memoryview:

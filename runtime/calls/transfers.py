@@ -1,12 +1,13 @@
 """Moving arrays to a GPU and back."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import iree.runtime as iree
 import numpy as np
 
-from ...core.graph import DType, TensorSpec
+from ...core.graph import DType, Signature, TensorSpec
 
 DEVICE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 _ELEMENT_TYPES = {
@@ -41,45 +42,88 @@ def upload(device: iree.HalDevice, spec: TensorSpec, array: np.ndarray) -> iree.
     return iree.HalBufferView(buffer, spec.shape, element_type(spec))
 
 
+def device_buffer(device: iree.HalDevice, size: int) -> iree.HalBuffer:
+    return device.allocator.allocate_buffer(iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, size)
+
+
 def device_view(device: iree.HalDevice, spec: TensorSpec) -> iree.HalBufferView:
-    size = spec.type.size * spec.dtype.itemsize
-    buffer = device.allocator.allocate_buffer(iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, size)
+    buffer = device_buffer(device, spec.type.size * spec.dtype.itemsize)
     return iree.HalBufferView(buffer, spec.shape, element_type(spec))
 
 
-class Staging:
-    """Host memory that the device can copy from and to, and an array over it."""
+class Queue:
+    """Submits a command buffer, and waits for it. One thread uses it at a time."""
 
-    def __init__(self, device: iree.HalDevice, spec: TensorSpec) -> None:
+    def __init__(self, device: iree.HalDevice, backend: str) -> None:
+        self.device, self.is_cuda = device, backend == "cuda"
+        self._progress, self._done = device.create_semaphore(0), 0
+
+    def binding_capacity(self, is_reused: bool) -> int:
+        """IREE makes no CUDA graph of a command buffer with room for a binding table. One use needs none."""
+        return int(self.is_cuda and not is_reused)
+
+    def execute(self, commands: iree.HalCommandBuffer) -> None:
+        self._done += 1
+        self.device.queue_execute(commands, [], [(self._progress, self._done)])
+        self._progress.wait(self._done)
+
+    def copy(self, pairs: Sequence[tuple[iree.HalBuffer, iree.HalBuffer]]) -> None:
+        if pairs:
+            commands = iree.HalCommandBuffer(self.device, self.binding_capacity(is_reused=False))
+            for source, destination in pairs:
+                commands.copy(source, destination, length=source.byte_length())
+            commands.end()
+            self.execute(commands)
+
+
+class Staging:
+    """Pinned host memory that the device can copy from and to, and an array over it."""
+
+    def __init__(self, queue: Queue, spec: TensorSpec, is_read: bool) -> None:
         size = spec.type.size * spec.dtype.itemsize
-        self.buffer = device.allocator.allocate_buffer(
-            iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
-            iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING,
-            size,
-        )
+        memory_type = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
+        if is_read and queue.is_cuda:
+            # Otherwise it is write-combined, and very slow to read. On Vulkan, IREE prefers cached memory.
+            memory_type |= int(iree.MemoryType.HOST_CACHED)
+        usage = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING
+        self.buffer = queue.device.allocator.allocate_buffer(memory_type, usage, size)
         # The bindings map for reading only. The memory is coherent, so writing needs no more than this.
         self._mapping = self.buffer.map()
         memory = (ctypes.c_char * size).from_address(np.frombuffer(self._mapping, np.uint8).ctypes.data)
         self.array: np.ndarray = np.ndarray(spec.shape, spec.dtype, memoryview(memory))
 
 
-class Copier:
-    """Queues several copies, and waits once."""
+class StagedCall:
+    """Pinned memory is slow to allocate, so each input and result has a piece of it for good."""
 
-    def __init__(self, device: iree.HalDevice) -> None:
-        self._device, self._progress, self._done = device, device.create_semaphore(0), 0
+    def __init__(self, queue: Queue, scope: AbstractContextManager[None], signature: Signature) -> None:
+        self._signature, self._queue, self._scope = signature, queue, scope
+        self._inputs = {spec.name: Staging(queue, spec, is_read=False) for spec in signature.inputs}
+        self._outputs = {spec.name: Staging(queue, spec, is_read=True) for spec in signature.outputs}
 
-    def copy(self, pairs: Iterable[tuple[iree.HalBuffer, iree.HalBuffer]]) -> None:
-        progress = self._progress
-        for source, destination in pairs:
-            self._device.queue_copy(
-                source, destination, [(progress, self._done)], [(progress, self._done + 1)]
-            )
-            self._done += 1
-        progress.wait(self._done)
+    def upload(self, arrays: Mapping[str, np.ndarray]) -> dict[str, iree.HalBufferView]:
+        """Some of the inputs, already fitted, to new buffers."""
+        self._stage(arrays)
+        specs = [spec for spec in self._signature.inputs if spec.name in arrays]
+        views = {spec.name: device_view(self._queue.device, spec) for spec in specs}
+        self._queue.copy([(self._inputs[name].buffer, view.get_buffer()) for name, view in views.items()])
+        return views
+
+    def _stage(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            self._inputs[name].array[...] = array
+
+    def _results(self) -> dict[str, np.ndarray]:
+        return {name: staging.array.copy() for name, staging in self._outputs.items()}
 
 
-def download(device: iree.HalDevice, spec: TensorSpec, view: iree.HalBufferView) -> np.ndarray:
-    staging = Staging(device, spec)
-    Copier(device).copy([(view.get_buffer(), staging.buffer)])
+def download(queue: Queue, spec: TensorSpec, view: iree.HalBufferView) -> np.ndarray:
+    staging = Staging(queue, spec, is_read=True)
+    queue.copy([(view.get_buffer(), staging.buffer)])
     return staging.array.copy()
+
+
+def duplicate(queue: Queue, spec: TensorSpec, view: iree.HalBufferView) -> iree.HalBufferView:
+    own = device_view(queue.device, spec)
+    queue.copy([(view.get_buffer(), own.get_buffer())])
+    return own

@@ -1,6 +1,7 @@
 """What this machine can run: finding devices, choosing one for a target, and opening it."""
 
 from .choice import DEVICE_VARIABLE, device_for, remarks_on, resolve_targets, select
+from .contexts import context_of
 from .discovery import Device, all_devices_of, devices_of, missing_cpu_features, usable_cores, why_no_device
 from .native import immortal, vm_instance
 from .opening import forget_devices, open_device
@@ -9,6 +10,7 @@ __all__ = [
     "DEVICE_VARIABLE",
     "Device",
     "all_devices_of",
+    "context_of",
     "device_for",
     "devices_of",
     "forget_devices",

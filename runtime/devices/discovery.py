@@ -1,6 +1,7 @@
 """This machine's devices, and the target that each one gets."""
 
 import os
+import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -20,6 +21,13 @@ _INSTALL_HINT = {
     "vulkan": "install your GPU's Vulkan driver, or mesa-vulkan-drivers for one that runs on the CPU",
     "cuda": "install NVIDIA's driver, which provides libcuda",
 }
+_LINK_LIBCUDA = (
+    "NVIDIA's driver is installed as libcuda.so.1, but IREE loads it only as libcuda.so; "
+    "make a link of that name, in a folder on LD_LIBRARY_PATH"
+)
+
+# Why IREE's driver did not start, by back end.
+_driver_errors: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,16 @@ class Device:
             return missing_cpu_features(target.chip)
         return chips.shortfalls(self.facts, target.chip, build.extras if build else ())
 
+    def memory_hint(self, error: Exception) -> str:
+        """What to add to the message of an allocation that failed though the device may have room."""
+        window = self.facts.mappable_bytes if isinstance(self.facts, probes.VulkanFacts) else 0
+        if not window or "RESOURCE_EXHAUSTED" not in str(error):
+            return ""
+        return (
+            f"; IREE allocates only in the {window >> 20} MiB of this device's memory that the host can map: "
+            "turn on Resizable BAR in the machine's firmware"
+        )
+
     def exceeded_limits(self, build: BuildInfo) -> list[str]:
         """What no other target would mend."""
         exceeded = []
@@ -94,9 +112,11 @@ def all_devices_of(backend: str) -> tuple[Device, ...]:
     if backend == "cpu":
         levels = [level for level in CPU_LEVELS if not missing_cpu_features(level)]
         return tuple(Device(f"{usable_cores()} cores", Target("cpu", level)) for level in levels[:1])
+    _driver_errors.pop(backend, None)
     try:
         listed = native.gpu_driver(backend).query_available_devices()
-    except (RuntimeError, ValueError, IndexError):
+    except (RuntimeError, ValueError, IndexError) as error:
+        _driver_errors[backend] = str(error)
         return ()
     if backend == "cuda":
         return tuple(map(_cuda_device, listed))
@@ -122,4 +142,8 @@ def _cuda_device(entry: dict[str, Any]) -> Device:
 
 def why_no_device(backend: str) -> str:
     unusable = [f"{device.name} cannot be used: {device.obstacle}" for device in all_devices_of(backend)]
+    if backend == "cuda" and backend in _driver_errors and probes.cuda_driver():
+        if sys.platform != "win32" and not probes.load_library("libcuda.so"):
+            return _LINK_LIBCUDA
+        return f"NVIDIA's driver is installed, but IREE cannot use it: {_driver_errors[backend]}"
     return "; ".join(unusable) or f"no {backend} device was found; {_INSTALL_HINT[backend]}"

@@ -25,8 +25,16 @@ def vm_instance() -> iree.VmInstance:
 
 
 @cache
-def gpu_driver(backend: str) -> iree.HalDriver:
+def gpu_driver(backend: str, uses_graphs: bool = False) -> iree.HalDriver:
+    """With `uses_graphs`, CUDA makes a graph of each command buffer that has no binding table."""
     started.add(backend)
     # Vulkan's driver replays a command buffer that only copies or fills with an earlier call's buffers.
     iree.flags.parse_flags("--vulkan_cached_bda_replay_instances=0")
+    if uses_graphs:
+        # The driver reads this flag when it is made.
+        iree.flags.parse_flags("--cuda_use_streams=false")
+        try:
+            return immortal(_binding.create_hal_driver(backend))
+        finally:
+            iree.flags.parse_flags("--cuda_use_streams=true")
     return immortal(_binding.create_hal_driver(backend))

@@ -12,6 +12,7 @@ import iree.runtime as iree
 from iree.runtime import _binding
 
 from ...core.graph import BackendError, NoDevice
+from .contexts import context_of
 from .discovery import Device
 from .native import gpu_driver, immortal, started
 
@@ -21,20 +22,26 @@ _LINGER_SECONDS = 0.5
 
 _USE_SPAWN = 'start the process with multiprocessing\'s "spawn" or "forkserver" method'
 
+# A device's id, and whether it makes CUDA graphs.
+_Key = tuple[str, bool]
+
 _opening = threading.RLock()
-_open_gpus: dict[str, iree.HalDevice] = {}
-_users: Counter[str] = Counter()
+_open_gpus: dict[_Key, iree.HalDevice] = {}
+_users: Counter[_Key] = Counter()
 # The back ends whose drivers were started before a fork made this process.
 _started_by_parent: set[str] = set()
 
 
-def open_device(device: Device, threads: int, user: object) -> iree.HalDevice:
-    """Whatever holds a buffer of the device must keep `user` alive."""
+def open_device(device: Device, threads: int, user: object, is_recorded: bool = False) -> iree.HalDevice:
+    """Whatever holds a buffer of the device must keep `user` alive.
+
+    CUDA is opened apart for recorded calls, to make graphs. Other calls would build one at every step.
+    """
     if device.backend == "cuda" and "cuda" in _started_by_parent:
         raise NoDevice(f"CUDA cannot be used after a fork, since the parent had started it; {_USE_SPAWN}")
     with _opening:
         try:
-            return _open_cpu(threads) if device.backend == "cpu" else _open_gpu(device, user)
+            return _open_cpu(threads) if device.backend == "cpu" else _open_gpu(device, user, is_recorded)
         except (RuntimeError, ValueError, IndexError) as error:
             hint = f"; after a fork, {_USE_SPAWN}" if device.backend in _started_by_parent else ""
             raise BackendError(f"cannot open {device.name}: {error}{hint}") from None
@@ -74,28 +81,32 @@ def _open_cpu(threads: int) -> iree.HalDevice:
     return immortal(driver.create_default_device(["caching"]))
 
 
-def _open_gpu(device: Device, user: object) -> iree.HalDevice:
-    if device.id not in _open_gpus:
-        _open_gpus[device.id] = immortal(gpu_driver(device.backend).create_device(device.driver_id))
-    _users[device.id] += 1
+def _open_gpu(device: Device, user: object, is_recorded: bool) -> iree.HalDevice:
+    uses_graphs = is_recorded and device.backend == "cuda"
+    key = device.id, uses_graphs
+    if key not in _open_gpus:
+        driver = gpu_driver("cuda", uses_graphs=True) if uses_graphs else gpu_driver(device.backend)
+        with context_of(device):
+            _open_gpus[key] = immortal(driver.create_device(device.driver_id))
+    _users[key] += 1
     if device.is_software:
-        weakref.finalize(user, _leave_soon, device.id, os.getpid()).atexit = False
-    return _open_gpus[device.id]
+        weakref.finalize(user, _leave_soon, key, os.getpid()).atexit = False
+    return _open_gpus[key]
 
 
-def _leave_soon(device_id: str, process: int) -> None:
+def _leave_soon(key: _Key, process: int) -> None:
     """Not at once: the user's buffers are freed only after this call, and they must go first."""
     if process != os.getpid():
         return
-    timer = threading.Timer(_LINGER_SECONDS, _leave, [device_id])
+    timer = threading.Timer(_LINGER_SECONDS, _leave, [key])
     timer.daemon = True
     with suppress(RuntimeError):
         timer.start()
 
 
-def _leave(device_id: str) -> None:
+def _leave(key: _Key) -> None:
     """An open lavapipe device keeps a core busy: it waits for IREE's next submission by spinning."""
     with _opening:
-        _users[device_id] -= 1
-        if not _users[device_id]:
-            ctypes.pythonapi.Py_DecRef(ctypes.py_object(_open_gpus.pop(device_id)))
+        _users[key] -= 1
+        if not _users[key]:
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(_open_gpus.pop(key)))

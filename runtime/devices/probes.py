@@ -15,6 +15,9 @@ _DEVICE_TYPES = ("other", "integrated", "discrete", "virtual", "software")
 _APPLICATION, _INSTANCE, _FEATURES, _PROPERTIES = 0, 1, 1000059000, 1000059001
 _FEATURES_1_1, _PROPERTIES_1_1, _FEATURES_1_2, _PROPERTIES_1_2, _FEATURES_1_3, _PROPERTIES_1_3 = range(49, 55)
 _COMPUTE_STAGE = 0x20
+_DEVICE_LOCAL, _HOST_VISIBLE = 0x1, 0x2
+# In VkPhysicalDeviceMemoryProperties, after 32 types and two counts.
+_HEAPS = slice(264, 520)
 # Of VkSubgroupFeatureFlags: basic, arithmetic, shuffle and relative shuffle.
 _SUBGROUP_OPERATIONS = 0x1 | 0x4 | 0x10 | 0x20
 # Asked of a device that has several sizes.
@@ -35,6 +38,8 @@ class VulkanFacts:
     gpu: Gpu
     # maxStorageBufferRange. The default is the least that Vulkan allows.
     binding_bytes: int = 1 << 27
+    # The size of the heap that IREE prefers, if the device has a larger one.
+    mappable_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,10 @@ def load_library(name: str) -> ctypes.CDLL | None:
         return ctypes.CDLL(name)
     except OSError:
         return None
+
+
+def cuda_driver() -> ctypes.CDLL | None:
+    return load_library(_CUDA_LIBRARY)
 
 
 def _chain(*types: int) -> list[ctypes.Array[ctypes.c_char]]:
@@ -87,6 +96,7 @@ def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> VulkanFacts:
     features = _chain(_FEATURES, _FEATURES_1_1, _FEATURES_1_2, _FEATURES_1_3)
     loader.vkGetPhysicalDeviceProperties2(device, properties[0])
     loader.vkGetPhysicalDeviceFeatures2(device, features[0])
+    loader.vkGetPhysicalDeviceMemoryProperties(device, memory := ctypes.create_string_buffer(_HEAPS.stop))
     core, since_1_1, since_1_2, since_1_3 = map(_words, features)
     present = {
         "int8": since_1_2[8] and since_1_2[2],
@@ -117,7 +127,18 @@ def _describe(loader: ctypes.CDLL, device: ctypes.c_void_p) -> VulkanFacts:
         subgroup=of_1_1[12],
         gpu=gpu,
         binding_bytes=limits[7],
+        mappable_bytes=small_mappable_heap(memory.raw),
     )
+
+
+def small_mappable_heap(memory: bytes) -> int:
+    """From VkPhysicalDeviceMemoryProperties. IREE takes the first local type that the host can map."""
+    (count,) = struct.unpack_from("I", memory)
+    types = list(struct.iter_unpack("II", memory[4 : 4 + 8 * count]))
+    heaps = [size for size, _ in struct.iter_unpack("QI4x", memory[_HEAPS])]
+    local = [(flags & _HOST_VISIBLE, heaps[heap]) for flags, heap in types if flags & _DEVICE_LOCAL]
+    preferred = next((size for is_visible, size in local if is_visible), 0)
+    return preferred if any(size > preferred for _, size in local) else 0
 
 
 def _certain_subgroup(
@@ -134,7 +155,7 @@ def _certain_subgroup(
 
 
 def cuda_facts(ordinal: int) -> CudaFacts | None:
-    driver = load_library(_CUDA_LIBRARY)
+    driver = cuda_driver()
     device, major, minor, version = (ctypes.c_int() for _ in range(4))
     if (
         driver is None
@@ -150,5 +171,5 @@ def cuda_facts(ordinal: int) -> CudaFacts | None:
 
 def finish_cuda_work() -> bool:
     """Wait for every stream of this thread's context."""
-    driver = load_library(_CUDA_LIBRARY)
+    driver = cuda_driver()
     return driver is not None and not driver.cuCtxSynchronize()

@@ -3,6 +3,7 @@ import pytest
 
 import lowerdeck
 from lowerdeck.core.graph import InvalidInput, Unsupported
+from lowerdeck.runtime.calls.transfers import Queue
 from support.devices import need_vulkan
 from support.tosa_graphs import GraphBuilder
 
@@ -23,6 +24,7 @@ def test_results_feed_the_next_call_without_visiting_the_host(session, monkeypat
     with monkeypatch.context() as patch:
         for transfer in ("upload", "download"):
             patch.setattr(f"lowerdeck.runtime.device_arrays.{transfer}", None)
+        patch.setattr(Queue, "copy", lambda queue, pairs: pairs and pytest.fail("an array was copied"))
         for _ in range(3):
             results.append(session.run_on_device(inputs)["y"])
             inputs = inputs | {"x": results[-1]}
@@ -45,9 +47,12 @@ def test_dlpack(session):
     y = session.run_on_device({"x": START, "step": STEP})["y"]
     if session.target.startswith("cpu"):
         np.testing.assert_array_equal(np.from_dlpack(y), START + STEP, strict=True)
+        assert np.shares_memory(np.from_dlpack(y), np.from_dlpack(y, copy=False))
+        assert not np.shares_memory(np.from_dlpack(y), np.from_dlpack(y, copy=True))
     else:
         with pytest.raises(Unsupported, match="no DLPack"):
             np.from_dlpack(y)
+    np.testing.assert_array_equal(np.from_dlpack(y, device="cpu"), START + STEP, strict=True)
 
 
 def test_a_tensor_of_another_device_is_refused(session):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import struct
 import subprocess
 import sys
 from dataclasses import replace
@@ -146,6 +147,19 @@ def test_devices_that_can_run_nothing_say_why(machine):
     for target, reason in [("vulkan:generic", "Vulkan 1.3"), ("cuda:sm_60", "compute capability 6.0")]:
         with pytest.raises(NoDevice, match=reason):
             device_for(target)
+
+
+def test_a_small_heap_that_iree_prefers_is_named_when_memory_runs_out(machine):
+    def properties(mappable):
+        """Device-local memory, host memory, and a device-local heap that the host can map."""
+        types = struct.pack("7I", 3, 0x1, 0, 0x6, 1, 0x7, 2).ljust(260, b"\0")
+        return (types + struct.pack("=I3Q3Q", 3, 8 << 30, 1, 32 << 30, 0, mappable, 1)).ljust(520, b"\0")
+
+    assert probes.small_mappable_heap(properties(8 << 30)) == 0
+    machine([replace(vulkan(NVIDIA), mappable_bytes=probes.small_mappable_heap(properties(256 << 20)))])
+    device = device_for("vulkan")
+    assert re.search("256 MiB.*Resizable BAR", device.memory_hint(MemoryError("RESOURCE_EXHAUSTED; no room")))
+    assert device.memory_hint(RuntimeError("INTERNAL; device lost")) == ""
 
 
 def test_the_best_device_is_taken(machine, monkeypatch):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import lowerdeck
 from support.espresso_nets import Net
 from support.tosa_graphs import GraphBuilder
 
@@ -72,3 +73,20 @@ def lstm(folder, hidden, steps=5, batch=2):
         **cell,
     )
     return net.write(folder), net.arrays
+
+
+def assert_unsimplified(target):
+    """Each result is one that fast-math algebra changes: x * 0, x - x and (x + big) - big."""
+    x = np.float32([[np.inf, -np.inf, np.nan, -1, 1, -0.0, 0.0, 3]])
+    g, big = GraphBuilder(), np.float32([[2**30]])
+    given = g.input(x)
+    g.output(
+        g.op("MUL", given, 0 * big, np.int8([0])),
+        g.op("SUB", given, given),
+        g.op("SUB", g.op("ADD", given, big), big),
+    )
+    results = lowerdeck.Session(lowerdeck.compile(g.model(), target)).run(g.arrays)
+    with np.errstate(invalid="ignore"):
+        for got, wanted in zip(results.values(), (x * 0, x - x, x + big - big), strict=True):
+            np.testing.assert_array_equal(got, wanted)
+            np.testing.assert_array_equal(np.signbit(got[wanted == 0]), np.signbit(wanted[wanted == 0]))

@@ -1,0 +1,309 @@
+"""Add an entry that records a whole call of `main`, with its transfers, into one command buffer.
+
+`main` allocates, submits and waits, perhaps several times. Where it has no branch, and never reads the
+device's memory, every call issues the same commands. Interpreting `main` after IREE's `hal` phase finds them.
+
+    record_BACKEND(binding_capacity, inputs..., results..., variables..., scratch...) -> command buffer
+    variables_BACKEND() -> the variables' initial values
+
+Inputs and results are only copied from and to, so they may be host memory. The sizes of the scratch buffers
+are in the entry's reflection.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from iree.compiler import ir
+
+from ...core.graph import Signature, TensorSpec
+from ...core.graph.signature import RECORDING_ENTRY, VARIABLES_ENTRY
+from ..ir.numbers import literal
+from ..ir.ops import operations
+from .reflection import read_reflection, write_reflection
+
+# IREE's CUDA graphs hold no more between two barriers.
+_MOST_CONCURRENT_COMMANDS = 32
+_SKELETON = """
+util.func public @{name}(%capacity: index) -> !hal.command_buffer
+    attributes {{iree.abi.stub, iree.reflection = {{}}}} {{
+  %zero = arith.constant 0 : index
+  %any_queue = arith.constant -1 : i64
+  %device = hal.devices.get %zero : !hal.device
+  %commands = hal.command_buffer.create device(%device : !hal.device) mode("None")
+      categories("Transfer|Dispatch") affinity(%any_queue) bindings(%capacity) : !hal.command_buffer
+  hal.command_buffer.execution_barrier<%commands : !hal.command_buffer>
+      source("Dispatch|Transfer|CommandRetire") target("{reader}") flags("None")
+  hal.command_buffer.finalize<%commands : !hal.command_buffer>
+  util.return %commands : !hal.command_buffer
+}}
+util.func private @templates(%commands: !hal.command_buffer, %buffer: !hal.buffer, %n: index, %byte: i8) {{
+  hal.command_buffer.execution_barrier<%commands : !hal.command_buffer>
+      source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer") flags("None")
+  hal.command_buffer.copy_buffer<%commands : !hal.command_buffer>
+      source(%buffer : !hal.buffer)[%n] target(%buffer : !hal.buffer)[%n] length(%n) flags("None")
+  hal.command_buffer.fill_buffer<%commands : !hal.command_buffer>
+      target(%buffer : !hal.buffer)[%n, %n] pattern(%byte : i8) flags("None")
+  util.return
+}}
+"""
+_VARIABLES = """
+util.global private @{slots} : !util.list<?>
+util.func public @{name}() -> !util.list<?> attributes {{iree.abi.stub}} {{
+  %slots = util.global.load @{slots} : !util.list<?>
+  util.return %slots : !util.list<?>
+}}
+"""
+# These describe, check or order the work. One command buffer, with barriers, needs none of them.
+_WITHOUT_EFFECT = (
+    *("util.null", "util.list.resize", "hal.devices.get", "hal.device.allocator"),
+    *("hal.memory_type", "hal.buffer_usage", "hal.element_type", "hal.encoding_type"),
+    *("hal.buffer.assert", "hal.buffer_view.assert", "hal.command_buffer.finalize"),
+    *("hal.fence.create", "hal.fence.join", "hal.fence.await"),
+    *("hal.device.queue.barrier", "hal.device.queue.dealloca"),
+)
+_BARRIER = "hal.command_buffer.execution_barrier"
+# Where each command has a buffer among its operands. The offset follows it.
+_BUFFER_OPERANDS = {
+    "hal.command_buffer.copy_buffer": (1, 3),
+    "hal.command_buffer.fill_buffer": (1,),
+    "hal.command_buffer.update_buffer": (4,),
+}
+# A queue operation's own operands follow its device, its affinity and two fences.
+_QUEUED = 4
+
+
+class _NotRecordable(Exception):
+    """The commands may differ from call to call."""
+
+
+@dataclass(frozen=True)
+class _Span:
+    """A buffer of `main`, or a view of one, as a part of a buffer that the entry has."""
+
+    buffer: ir.Value
+    offset: int = 0
+    # Unknown for the weights.
+    length: int | None = None
+
+
+def add_recording_entry(module: ir.Module, backend: str) -> None:
+    # Vulkan needs a barrier before the host reads the results, and IREE's CUDA driver refuses one.
+    reader = "Host" if backend == "vulkan" else "CommandRetire"
+    skeleton = ir.Module.parse(_SKELETON.format(name=RECORDING_ENTRY.format(backend), reader=reader))
+    entry, templates = (op.operation for op in skeleton.body.operations)
+    interpreter = _Interpreter(module, recorder := _Recorder(entry, templates))
+    try:
+        with recorder.place:
+            interpreter.record_main()
+    except _NotRecordable:
+        return
+    recorder.finish()
+    module.body.append(entry)
+    if interpreter.slots_name:
+        getter = ir.Module.parse(
+            _VARIABLES.format(name=VARIABLES_ENTRY.format(backend), slots=interpreter.slots_name)
+        )
+        module.body.append(getter.body.operations[1])
+
+
+class _Recorder:
+    """Writes the entry."""
+
+    def __init__(self, entry: ir.Operation, templates: ir.Operation) -> None:
+        self._entry, self._block = entry, entry.regions[0].blocks[0]
+        *_, create, last_barrier, _, _ = self._block.operations
+        self._commands, self.place = create.result, ir.InsertionPoint(last_barrier)
+        self._barrier, self.copy_template, self.fill_template, _ = templates.regions[0].blocks[0].operations
+        self._scratch_sizes: list[int] = []
+        self._concurrent = 0
+
+    def argument(self, length: int) -> _Span:
+        return _Span(self._block.add_argument(ir.Type.parse("!hal.buffer"), ir.Location.current), 0, length)
+
+    def scratch(self, length: int) -> _Span:
+        self._scratch_sizes.append(length)
+        return self.argument(length)
+
+    def clone(self, op: ir.Operation, operands: Sequence[Any]) -> ir.Operation:
+        values = [literal(value, "index").value if isinstance(value, int) else value for value in operands]
+        if not all(isinstance(value, ir.Value) for value in values):
+            raise _NotRecordable
+        cloned = op.clone(self.place).operation
+        for at, value in enumerate(values):
+            cloned.operands[at] = value
+        return cloned
+
+    def barrier(self) -> None:
+        if self._concurrent:
+            self.clone(self._barrier, [self._commands])
+            self._concurrent = 0
+
+    def command(self, op: ir.Operation, operands: Sequence[Any], table: Sequence[_Span] = ()) -> None:
+        """`operands` follow the command buffer. A buffer among them is a span, or a place in `table`."""
+        if op.name == _BARRIER:
+            return self.barrier()
+        if self._concurrent == _MOST_CONCURRENT_COMMANDS:
+            self.barrier()
+        resolved = [self._commands, *operands]
+        for buffer, offset in _buffer_operands(op):
+            span = resolved[buffer] if isinstance(resolved[buffer], _Span) else table[resolved[buffer]]
+            resolved[buffer], resolved[offset] = span.buffer, span.offset + resolved[offset]
+        self.clone(op, resolved)
+        self._concurrent += 1
+
+    def copy_all(self, sources: Sequence[_Span], destinations: Sequence[_Span]) -> None:
+        self.barrier()
+        for source, destination in zip(sources, destinations, strict=True):
+            if source != destination:
+                self.command(self.copy_template, [source, 0, destination, 0, destination.length])
+
+    def finish(self) -> None:
+        arguments = [argument.type for argument in self._block.arguments]
+        signature = ir.FunctionType.get(arguments, [self._commands.type])
+        self._entry.attributes["function_type"] = ir.TypeAttr.get(signature)
+        write_reflection(self._entry, "scratch", json.dumps(self._scratch_sizes))
+
+
+def _buffer_operands(op: ir.Operation) -> Iterator[tuple[int, int]]:
+    """The places of each buffer, and of its offset."""
+    if op.name == "hal.command_buffer.dispatch":
+        count, end = list(op.attributes["operandSegmentSizes"])[-1], len(op.operands)
+        return zip(range(end - 3 * count, end - 2 * count), range(end - 2 * count, end - count))
+    return ((at, at + 1) for at in _BUFFER_OPERANDS[op.name])
+
+
+class _Interpreter:
+    """A value is an int for an index, a span, a list of commands, a value of the entry, or None."""
+
+    def __init__(self, module: ir.Module, recorder: _Recorder) -> None:
+        self._symbols, self._recorder = ir.SymbolTable(module.operation), recorder
+        initializers = [
+            op.operation for op in module.body.operations if op.operation.name == "util.initializer"
+        ]
+        self._initializing = [op for initializer in initializers for op in operations(initializer)]
+        # The list in which `isolate-segments` keeps the variables, and what passes between segments.
+        self.slots_name = ""
+        self._slots: dict[int, _Span] = {}
+
+    def record_main(self) -> None:
+        recorder, main = self._recorder, self._symbols["main"].operation
+        signature = Signature.from_json(read_reflection(main, "signature"))
+        sources = [recorder.argument(_bytes_of(spec)) for spec in signature.inputs]
+        destinations = [recorder.argument(_bytes_of(spec)) for spec in signature.outputs]
+        variables = [recorder.argument(size) for size in self._variable_sizes()]
+        self._slots = dict(enumerate(variables))
+        inputs = [recorder.scratch(_bytes_of(spec)) for spec in signature.inputs]
+        recorder.copy_all(sources, inputs)
+        recorder.copy_all(self._call(main, inputs), destinations)
+        updated = [self._slots[slot] for slot in range(len(variables))]
+        old_buffers = {variable.buffer for variable in variables}
+        if any(new != old and new.buffer in old_buffers for new, old in zip(updated, variables)):
+            raise _NotRecordable
+        if updated != variables:
+            recorder.copy_all(updated, variables)
+
+    def _variable_sizes(self) -> list[int]:
+        sizes = {}
+        for op in self._initializing:
+            if op.name == "util.list.set":
+                view = _made_by(op.operands[2], "hal.buffer_view.create")
+                sizes[_constant(op.operands[1])] = _constant(view.operands[2])
+        return [sizes[slot] for slot in range(len(sizes))]
+
+    def _call(self, function: ir.Operation, arguments: Sequence[Any]) -> list[Any]:
+        if len(function.regions[0].blocks) != 1:
+            raise _NotRecordable
+        block = function.regions[0].blocks[0]
+        values = dict(zip(block.arguments, arguments))
+        *body, end = (op.operation for op in block.operations)
+        for op in body:
+            operands = [values.get(operand) for operand in op.operands]
+            if op.name == "util.call":
+                values.update(zip(op.results, self._call(self._callee(op), operands)))
+            elif op.name not in _WITHOUT_EFFECT:
+                values.update(zip(op.results, [self._evaluate(op, operands)]))
+        return [values.get(operand) for operand in end.operands]
+
+    def _callee(self, call: ir.Operation) -> ir.Operation:
+        return self._symbols[call.attributes["callee"].value].operation
+
+    def _evaluate(self, op: ir.Operation, operands: list[Any]) -> Any:
+        recorder = self._recorder
+        match op.name:
+            case "arith.constant" if str(op.result.type) == "index":
+                return _constant(op.result)
+            case "arith.constant" | "util.buffer.constant" | "hal.executable.lookup.function":
+                return recorder.clone(op, operands).result
+            case "util.global.load":
+                return self._load(op)
+            case "util.status.check_ok":
+                _made_by(op.operands[0], "hal.fence.await")
+            case "util.list.get":
+                return self._slots[operands[1]]
+            case "util.list.set":
+                self._slots[operands[1]] = operands[2]
+            case "hal.buffer_view.buffer":
+                return operands[0]
+            case "hal.buffer_view.create" | "hal.buffer.subspan":
+                span, offset, length = operands[:3]
+                return _Span(span.buffer, span.offset + offset, length)
+            case "hal.buffer.length" if operands[0].length is not None:
+                return operands[0].length
+            case "hal.device.queue.alloca" | "hal.allocator.allocate":
+                return recorder.scratch(operands[-1])
+            case "hal.command_buffer.create":
+                return []
+            case name if name in (_BARRIER, "hal.command_buffer.dispatch", *_BUFFER_OPERANDS):
+                operands[0].append((op, operands[1:]))
+            case "hal.device.queue.copy":
+                self._submit([(recorder.copy_template, operands[_QUEUED:])])
+            case "hal.device.queue.fill":
+                self._submit([(recorder.fill_template, operands[_QUEUED:])])
+            case "hal.device.queue.execute" | "hal.device.queue.execute.indirect":
+                commands, *table = operands[_QUEUED:]
+                count = len(table) // 3
+                spans, offsets = table[:count], table[count : 2 * count]
+                self._submit(commands, [_Span(s.buffer, s.offset + at) for s, at in zip(spans, offsets)])
+            case _:
+                raise _NotRecordable
+        return None
+
+    def _submit(self, commands: list[tuple[ir.Operation, list[Any]]], table: Sequence[_Span] = ()) -> None:
+        self._recorder.barrier()
+        for op, operands in commands:
+            self._recorder.command(op, operands, table)
+
+    def _load(self, op: ir.Operation) -> Any:
+        name, type_ = op.attributes["global"].value, str(op.result.type)
+        if "is_mutable" in self._symbols[name].attributes:
+            raise _NotRecordable
+        if type_ == "!hal.device":
+            return None
+        if type_.startswith("!util.list"):
+            self.slots_name = name
+            return None
+        if type_ == "!hal.command_buffer":
+            stores = (store for store in self._initializing if store.name == "util.global.store")
+            (store,) = (store for store in stores if store.attributes["global"].value == name)
+            call = _made_by(store.operands[0], "util.call")
+            return self._call(self._callee(call), [None] * len(call.operands))[0]
+        if type_ not in ("!hal.buffer", "!hal.executable", "i64"):
+            raise _NotRecordable
+        loaded = self._recorder.clone(op, []).result
+        return _Span(loaded) if type_ == "!hal.buffer" else loaded
+
+
+def _made_by(value: ir.Value, name: str) -> ir.Operation:
+    if not isinstance(value, ir.OpResult) or value.owner.operation.name != name:
+        raise _NotRecordable
+    return value.owner.operation
+
+
+def _constant(value: ir.Value) -> int:
+    return int(_made_by(value, "arith.constant").attributes["value"].value)
+
+
+def _bytes_of(spec: TensorSpec) -> int:
+    return spec.type.size * spec.dtype.itemsize
