@@ -200,6 +200,7 @@ def _dump(module: ir.Module, folder: Path | None, name: str) -> None:
 
 def to_text(module: ir.Module) -> str:
     """The local scope keeps each op's name on its line, but leaves out resources."""
-    constants = (op.attributes["value"] for op in operations(module.operation) if op.name == "arith.constant")
-    is_local = not any(isinstance(value, ir.DenseResourceElementsAttr) for value in constants)
+    constants = (op for op in operations(module.operation) if op.name == "arith.constant")
+    tensors = (op.attributes["value"] for op in constants if isinstance(op.result.type, ir.RankedTensorType))
+    is_local = all(isinstance(value, ir.DenseElementsAttr) for value in tensors)
     return module.operation.get_asm(enable_debug_info=True, use_local_scope=is_local) + "\n"
