@@ -38,7 +38,9 @@ def refuse_missing_types(module: ir.Module, target: Target, booleans_too: bool =
     lacking = {bits // 8 for bits in (8, 16) if f"int{bits}" not in target.gpu.features}
     for op, tensor in _bound_tensors(module) if lacking else ():
         size = tensor.dtype.numpy.itemsize
-        if size in lacking and (booleans_too or tensor.dtype is not DType.BOOL):
+        # A kernel reads bytes, such as its packed weights, as words.
+        is_checked = booleans_too if tensor.dtype is DType.BOOL else op.name != "flow.dispatch"
+        if size in lacking and is_checked:
             raise Unsupported(f"{Op(op).source_name!r} needs int{8 * size}, which {target.name} lacks")
 
 

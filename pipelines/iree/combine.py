@@ -19,10 +19,11 @@ _DEVICE_IDS = {"cpu": "local*", "vulkan": "vulkan", "cuda": "cuda"}
 
 
 def combine(parts: Mapping[str, memoryview]) -> memoryview:
-    """`parts` are modules after IREE's `hal` phase, by back end."""
+    """`parts` are the texts of modules after IREE's `hal` phase, by back end."""
     with single_threaded_context(), ir.Location.unknown():
         whole = _merged({backend: ir.Module.parse(bytes(part)) for backend, part in parts.items()})
-        return run_iree(whole, ["--compile-from=hal"])
+        text = whole.operation.get_asm(binary=True)
+    return run_iree([text], ["--compile-from=hal"])
 
 
 def _merged(parts: Mapping[str, ir.Module]) -> ir.Module:

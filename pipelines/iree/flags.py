@@ -11,7 +11,8 @@ COMMON_FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map",
     "--mlir-print-op-on-diagnostic=false",
 )
-PART_FLAGS = ("--compile-to=hal", "--emit-mlir-bytecode")
+# As text: in bytecode, the weights that IREE has packed together lose their resources.
+PART_FLAGS = ("--compile-to=hal",)
 _SHADER_FLAGS = (
     # Shaders take each tensor as a binding of its own, from its first byte. IREE would merge them.
     "--iree-scheduling-optimize-bindings=false",

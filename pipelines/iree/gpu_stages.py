@@ -1,7 +1,6 @@
 """IREE compiles a GPU module in two runs. Between them its shaders and commands are final, and are edited."""
 
-import gc
-import io
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,22 +14,29 @@ from .recording import add_recording_entry
 from .reflection import describe_artifact, read_reflection
 from .run import IreeJob, single_threaded_context
 
+_RESOURCES = rb"\n\{-#\n"
+# A user's flag that shortens printed constants would take the weights out of the first run's output.
+_NO_ELISION = [f"--mlir-elide-{what}-if-larger={2**32 - 1}" for what in ("elementsattrs", "resource-strings")]
+
 
 def run_for_gpu(
     sandbox: ToolSandbox, job: IreeJob, flags: Sequence[str], options: CompileOptions
 ) -> memoryview:
     shows_output = bool(options.iree_flags)
-    part = job.run([*flags, *PART_FLAGS], shows_output=shows_output)
+    part = job.run(
+        [*flags, *PART_FLAGS, *(_NO_ELISION if options.iree_flags else ())], shows_output=shows_output
+    )
+    # The weights follow the module's text, and need not be parsed.
+    match = re.search(_RESOURCES, part)
+    end = match.start() if match else len(part)
     with single_threaded_context(), ir.Location.unknown():
-        module = ir.Module.parse(bytes(part))
-        del part
+        module = ir.Module.parse(bytes(part[:end]))
         _edit(module)
-        if options.is_part:
-            module.operation.write_bytecode(edited := io.BytesIO())
-            return edited.getbuffer()
-        job = IreeJob(sandbox, module)
-    del module
-    gc.collect()
+        pieces = [module.operation.get_asm(binary=True), part[end:]]
+    if options.is_part:
+        return memoryview(b"".join(pieces))
+    job = IreeJob(sandbox, pieces)
+    del module, match, part, pieces
     return job.run([*flags, "--compile-from=hal"], shows_output=shows_output)
 
 

@@ -42,8 +42,12 @@ def patch_vmfb(path: Path, dispatches: int | None) -> None:
     filled = b'"dispatches": null'.ljust(len(blank)) if dispatches is None else _COUNT % dispatches
     with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
         if content[:2] != b"PK":
-            if (start := content.find(blank)) >= 0:
-                content[start : start + len(blank)] = filled
+            # MLIR's text escapes the quotes, so only what follows them is sought.
+            colon = blank.index(b":")
+            if match := re.search(rb'dispatches(?:"|\\22)(?=%s)' % blank[colon:], content):
+                start = match.end()
+                del match
+                content[start : start + len(blank) - colon] = filled[colon:]
             return
         with zipfile.ZipFile(path) as archive:
             listing = archive.start_dir

@@ -19,8 +19,13 @@ from .resources import constants_to_resources
 class IreeJob:
     """A module on disk, so that its context can be freed before IREE starts."""
 
-    def __init__(self, sandbox: ToolSandbox, module: ir.Module) -> None:
-        self._sandbox, self._source = sandbox, sandbox.folder / "module.mlirbc"
+    def __init__(self, sandbox: ToolSandbox, module: ir.Module | Sequence[bytes | memoryview]) -> None:
+        """`module` may be the pieces of its text."""
+        self._sandbox, self._source, self._entries = sandbox, sandbox.folder / "module.mlirbc", 1
+        if not isinstance(module, ir.Module):
+            with self._source.open("wb") as file:
+                file.writelines(module)
+            return
         constants_to_resources(module)
         # MLIR copies each constant for a Python file, and aborts if a file of its own meets a full disk.
         with sandbox.pipe_to(self._source) as pipe:
@@ -56,7 +61,7 @@ def single_threaded_context() -> ir.Context:
     return context
 
 
-def run_iree(module: ir.Module, flags: Sequence[str]) -> memoryview:
+def run_iree(module: ir.Module | Sequence[bytes], flags: Sequence[str]) -> memoryview:
     with tool_sandbox() as sandbox:
         return IreeJob(sandbox, module).run(flags)
 

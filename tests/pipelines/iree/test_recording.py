@@ -1,11 +1,15 @@
 """Calls recorded into one command buffer, on Vulkan. tests/gpu/emulated/test_calls.py counts them on CUDA."""
 
 import numpy as np
+import pytest
 
 import lowerdeck
 from support import gpu_calls
+from support.compiling import build_of
 from support.devices import need_vulkan
+from support.gpu_graphs import values
 from support.tools import assert_same, run_with_stock_tool
+from support.tosa_graphs import GraphBuilder
 
 
 def test_a_straight_line_graph_is_recorded_and_keeps_its_main(tmp_path):
@@ -25,3 +29,18 @@ def test_variables_among_several_targets(tmp_path):
     assert gpu_calls.is_recorded(artifact, "vulkan")
     for device in ("vulkan", "cpu"):
         gpu_calls.assert_variables_shift(lowerdeck.Session(artifact, device=device))
+
+
+@pytest.mark.parametrize("targets", [["vulkan"], ["cpu", "vulkan"]])
+def test_large_weights_and_the_count_of_dispatches_survive_irees_two_runs(targets):
+    need_vulkan()
+    g, zero = GraphBuilder(), np.float32([0])
+    product = g.op(
+        "MATMUL", g.input(values((1, 2, 64), np.float32)), values((1, 64, 48), np.float32), zero, zero
+    )
+    g.output(g.op("MATMUL", product, values((1, 48, 64), np.float32), zero, zero))
+    artifact = lowerdeck.compile(g.model(), targets)
+    counts = build_of(artifact).dispatches
+    assert all(0 < count < 5 for count in (counts.values() if len(targets) > 1 else [counts]))
+    for device in targets:
+        assert_same(lowerdeck.Session(artifact, device=device).run(g.arrays), g.model().evaluate(g.arrays))
