@@ -1,5 +1,6 @@
 """A group's pointwise ops in one thread's registers, for a run of neighbouring channels of one row."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -82,7 +83,7 @@ class Run:
             return self._columns.read(value, access, self._row)
         return self._memory.read(value, access.row_start(self._row, 1))
 
-    def store(self, condition: Num | None) -> None:
+    def store(self, *conditions: Num | None) -> None:
         root, group = self._group.root, self._group
         values = self.value(root.result)
         offset = (
@@ -90,7 +91,7 @@ class Run:
             if root.output.size == group.size
             else self._row
         )
-        with when(condition):
+        with when(all_of(conditions)):
             self._memory.write(root.output, offset, values)
 
     def _compute(self, op: Op) -> list[Num]:
@@ -103,11 +104,12 @@ class Run:
         return [RULES[op.name](op, *operands) for operands in zip(first, *others)]
 
 
-def below(*limits: tuple[Index, int, int]) -> Num | None:
+def below(*limits: tuple[Num, int, int]) -> Num | None:
     """Whether each value is below its limit. The third number is what the value is below in any case."""
-    condition = None
-    for value, limit, reach in limits:
-        if reach > limit:
-            assert isinstance(value, Num)
-            condition = value < limit if condition is None else condition & (value < limit)
-    return condition
+    return all_of([value < limit for value, limit, reach in limits if reach > limit])
+
+
+def all_of(conditions: Sequence[Num | None]) -> Num | None:
+    """None is a condition that always holds."""
+    asked = [condition for condition in conditions if condition is not None]
+    return functools.reduce(Num.__and__, asked) if asked else None

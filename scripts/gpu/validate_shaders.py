@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Compile every sample for GPUs that are not here, and have `ptxas` or `spirv-val` judge the code."""
+"""Compile every sample for GPUs that are not here, and have `ptxas` or `spirv-val` judge the code.
+
+A kernel that spills registers counts as a failure.
+"""
 
 import argparse
 import io
@@ -53,12 +56,12 @@ def complaints(artifact: lowerdeck.Artifact) -> list[str]:
         else []
     )
     with tempfile.TemporaryDirectory() as folder:
-        ptxas = ["ptxas", f"-arch={chip}", "-o", f"{folder}/out", f"{folder}/code"]
+        ptxas = ["ptxas", f"-arch={chip}", "--warn-on-spills", "-o", f"{folder}/out", f"{folder}/code"]
         spirv_val = ["spirv-val", "--target-env", "vulkan1.3", f"{folder}/code"]
         for program in programs:
             Path(folder, "code").write_bytes(program)
             judged = subprocess.run(ptxas if backend == "cuda" else spirv_val, capture_output=True, text=True)
-            if judged.returncode:
+            if judged.returncode or "spill" in judged.stderr:
                 faults.append((judged.stderr + judged.stdout)[:400])
     return faults
 

@@ -21,6 +21,8 @@ def convolve(graph, op, x, weights, dtype, zero_points=(0, 0), stride=1, dilatio
     bias, axes = graph.tensor([filters], wide, constant=True, limit=1000), len(shape) - 2
     window = {"pad": [dilation] * 2 * axes, "stride": [stride] * axes, "dilation": [dilation] * axes}
     zero_points = [graph.constant([point], dtype) for point in zero_points]
+    if op == "TRANSPOSE_CONV2D":
+        window = {"out_pad": [-1, 1, 0, -1], "stride": [stride] * axes}
     return graph.op(op, x, weights, bias, *zero_points, acc_type={"i8": "i32"}.get(dtype, "f32"), **window)
 
 
@@ -50,6 +52,10 @@ def integer_products():
         graph.finish(requantised(graph, sums) if is_constant else sums, f"{channels} channels")
     a, b = graph.tensor([3, 37, 150], "i8"), graph.tensor([3, 150, 21], "i8")
     graph.finish(graph.op("MATMUL", a, b, np.int8([-128]), np.int8([127])), "batches")
+    x, weights = graph.tensor([2, 4, 3, 8], "i8"), graph.tensor([6, 3, 4, 8], "i8", True)
+    graph.finish(
+        requantised(graph, convolve(graph, "TRANSPOSE_CONV2D", x, weights, "i8", (2, -7), 2)), "phases"
+    )
     for channels, stride, zero_points in ((24, 1, (5, 0)), (7, 2, (-3, 100))):
         x, weights = graph.tensor([2, 9, 7, channels], "i8"), graph.tensor([3, 3, channels, 1], "i8", True)
         graph.finish(
@@ -64,6 +70,10 @@ def float_products():
     x = graph.tensor([1, 6, 7, 20], "f32")
     y = convolve(graph, "CONV2D", x, graph.tensor([20, 3, 3, 20], "f32", True), "f32", dilation=2)
     graph.finish(graph.op("ADD", y, x), "residual")
+    spiked = graph.values([1, 3, 3, 4], "f32")
+    spiked[0, 1, 1, 2] = np.inf
+    weights = graph.tensor([5, 3, 2, 4], "f32", True)
+    graph.finish(convolve(graph, "TRANSPOSE_CONV2D", graph.input(spiked), weights, "f32", stride=3), "phases")
     graph.finish(
         convolve(graph, "DEPTHWISE_CONV2D", x, graph.tensor([3, 3, 20, 2], "f32", True), "f32"), "depthwise"
     )

@@ -1,4 +1,4 @@
-"""CONV2D, CONV3D and MATMUL as an implicit GEMM of any size.
+"""Convolutions and MATMUL as an implicit GEMM of any size.
 
 Step by step, a block copies 64 bytes of each of its rows and filters to shared memory and multiplies them,
 while the next step's loads are under way. With too few results to fill the GPU, slices of the block take
@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from ....core.graph import DType
 from ....core.targets.gpus import LAVAPIPE_LOOP_LIMIT, Gpu
-from ...analysis.contractions import flattened
-from ...ir.control import LONGEST_SUM, accumulate, at_most, ceil_div, fold, unravel, when
+from ...analysis.contractions import DENSE_OPS, flattened
+from ...ir.control import LONGEST_SUM, accumulate, ceil_div, fold, unravel, when
 from ...ir.numbers import Index, Num, literal
 from ...ir.ops import type_of
 from ..epilogue import Columns, Run, below, instructions_of
@@ -26,7 +26,6 @@ from ..tiling import MOST_THREADS, WARP, Demand, Tile
 from .operands import Fetch, Operands, late_bias
 from .products import CHUNK_WORDS, CHUNKS, Product, Sums, ThreadProduct, WarpProduct
 
-_OPS = ("tosa.conv2d", "tosa.conv3d", "tosa.matmul")
 _TYPES = {DType.INT8: (DType.INT4, DType.INT8), DType.FP16: (DType.FP16,), DType.FP32: (DType.FP32,)}
 _SPLITS = (1, 2, 4, 8, 16)
 # Sums, fetched words and addresses beyond this would spill.
@@ -39,7 +38,9 @@ _MOST_CANDIDATES = 12
 
 def _applies(work: Work) -> bool:
     op = work.op
-    if work.contraction is None or op.name not in _OPS or op.output.dtype.bits > 32:
+    if work.contraction is None or op.name not in DENSE_OPS or op.output.dtype.bits > 32:
+        return False
+    if work.conv.phases and work.conv.weights is None:
         return False
     return type_of(op.operands[1]).dtype in _TYPES.get(op.input.dtype, ())
 
@@ -318,12 +319,12 @@ class _Block:
                     totals = [total + term for total, term in zip(totals, terms)]
                 if sums.of_rows:
                     totals = [total - sums.of_rows[at] * operands.weight_zero_point for total in totals]
-                run = Run(columns, at_most(row, operands.rows - 1) + self._set * operands.rows)
+                place, is_in_result = operands.output_row(self._set, row.at_most(operands.rows - 1))
                 _, down, across = self._grid
                 inside = below(
                     (row, operands.rows, down * tile.rows), (column, conv.filters, across * tile.columns)
                 )
-                run.set(conv.op, totals).store(inside)
+                Run(columns, place).set(conv.op, totals).store(inside, is_in_result)
 
 
 KERNEL = Kernel(

@@ -15,7 +15,9 @@ from ...analysis.weights import Weights
 from ...ir.control import at_most, ceil_div, dot, unravel
 from ...ir.numbers import Index, Num
 from ...ir.ops import type_of
+from ..epilogue import all_of
 from ..memory import WIDEST_BYTES, WORD_BYTES, GlobalMemory, Table, join_fields
+from ..shader import thread_index
 from .products import CHUNKS
 
 # A chunk has one scale, and holds at most this many terms.
@@ -68,14 +70,14 @@ class Operands:
 
             def load(term: Num) -> list[Num]:
                 *tap, channel = unravel(term, [*self.taps, conv.channels])
-                inside, position = None, []
+                conditions, position = self._tap_presence(weight_set, tap), []
                 for axis, output, own in zip(conv.window, pixel, tap):
                     at = output * axis.stride + own * axis.dilation - axis.before
                     if axis.is_padded:
-                        at = at if isinstance(at, Num) else term.like(at)
-                        at, wanted = at.clip(0, axis.size - 1), at
-                        inside = at.equals(wanted) if inside is None else inside & at.equals(wanted)
+                        at, wanted = thread_index(at).clip(0, axis.size - 1), at
+                        conditions.append(at.equals(wanted))
                     position.append(at)
+                inside = all_of(conditions)
                 offset = dot([batch, *position], conv.source.strides) + channel + conv.source.offset
                 words = memory.words(conv.source.value, offset, self.row_run)
                 return words if inside is None else [inside.select(word, padding) for word in words]
@@ -83,6 +85,30 @@ class Operands:
             return self._in_runs(chunk, self.row_run, load)
 
         return fetch
+
+    def _tap_presence(self, phase: Index, tap: Sequence[Index]) -> list[Num]:
+        """Some phases of a transposed convolution lack their first tap, whose zero must meet no infinity."""
+        conv = self.conv
+        own = unravel(phase, [phases.count for phases in conv.phases])
+        return [
+            thread_index(number + (axis.taps - 1 - at) * phases.count) < phases.taps
+            for number, at, axis, phases in zip(own, tap, conv.window, conv.phases)
+            if phases.taps % phases.count
+        ]
+
+    def output_row(self, weight_set: Index, row: Num) -> tuple[Num, Num | None]:
+        """The nearest row of the result, and whether it is this one: a phase may reach past the edge."""
+        conv = self.conv
+        if not conv.phases:
+            return row + weight_set * self.rows, None
+        batch, *pixel = unravel(row, [conv.batch, *(axis.outputs for axis in conv.window)])
+        own = unravel(weight_set, [phases.count for phases in conv.phases])
+        y, x = (
+            thread_index(at * axis.count + n + axis.first) for at, n, axis in zip(pixel, own, conv.phases)
+        )
+        height, width = (phases.outputs for phases in conv.phases)
+        near_y, near_x = y.clip(0, height - 1), x.clip(0, width - 1)
+        return (near_y + batch * height) * width + near_x, near_y.equals(y) & near_x.equals(x)
 
     def filter_fetch(self, memory: GlobalMemory) -> Fetch:
         conv, source = self.conv, self.conv.op.operands[1]
@@ -110,7 +136,9 @@ class Operands:
     def _constant_fetch(self, memory: GlobalMemory) -> Fetch:
         """Packed as [sets, steps, filters, terms of the step], so that a block's loads are all neighbours."""
         conv, stored, length = self.conv, self.stored, CHUNKS * self.chunk_terms
-        matrix = conv.arrange(stored.stored).reshape(conv.weight_sets, self.terms, conv.filters)
+        matrix = conv.arrange(stored.stored, self.weight_zero_point).reshape(
+            conv.weight_sets, self.terms, conv.filters
+        )
         steps = np.pad(matrix, [(0, 0), (0, -self.terms % length), (0, 0)]).reshape(-1, length, conv.filters)
         table = Table(steps.swapaxes(1, 2), DType.INT8 if stored.dtype is DType.INT4 else stored.dtype)
         zero_points, scales = (self._per_filter(memory, part) for part in (stored.zero_point, stored.scale))
@@ -160,7 +188,9 @@ class Operands:
         if conv.zero_point:
             known += self.terms * conv.zero_point * self.weight_zero_point
             if conv.weights is not None:
-                matrix = conv.arrange(self.stored.stored).reshape(conv.weight_sets, -1, conv.filters)
+                matrix = conv.arrange(self.stored.stored, self.weight_zero_point).reshape(
+                    conv.weight_sets, -1, conv.filters
+                )
                 known -= conv.zero_point * matrix.sum(1, np.int64)
         return known.astype(np.float32 if conv.is_float else np.int32) if known.any() else None
 

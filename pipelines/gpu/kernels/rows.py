@@ -109,16 +109,14 @@ class _Row:
         for op in self._group.reductions:
             self._share(op, self._reduce(op))
         if self._group.root.output.size != self._group.size:
-            self._store(self._run(0)[0], self._member.equals(0), is_real)
+            self._run(0)[0].store(self._member.equals(0), is_real)
         elif self._kept:
             for run, inside in self._kept:
-                self._store(run, inside, is_real)
+                run.store(inside, is_real)
         else:
             with loop(0, self._turns) as turn:
-                self._store(*self._run(turn), is_real)
-
-    def _store(self, run: Run, first: Num | None, second: Num | None) -> None:
-        run.store(first if second is None else second if first is None else first & second)
+                run, inside = self._run(turn)
+                run.store(inside, is_real)
 
     def _run(self, turn: Index) -> tuple[Run, Num | None]:
         number = self._member + thread_index(turn) * self._team

@@ -6,23 +6,27 @@ from iree.compiler import ir
 
 import lowerdeck
 from lowerdeck.core.targets import Target
+from lowerdeck.pipelines.analysis.work import module_multiply_adds, multiply_adds
 from lowerdeck.pipelines.gpu.plan import plan
 from support import gpu_kernel_graphs as graphs
 from support.compiling import compile_with, content_of, lowered_text, prepared, resolve_target
 from support.devices import need_vulkan
+from support.environment import sample
 from support.random_graphs import RandomGraph
 
 
-def kernels(graph, target="cuda:sm_80"):
-    module = prepared(graph.model(), target)
+def stages_of(module, target="cuda:sm_80"):
     with module.context:
-        block = ir.SymbolTable(module.operation)["main"].regions[0].blocks[0]
-        return [stage.kernel for stage in plan(block, Target.parse(target).gpu)]
+        return plan(ir.SymbolTable(module.operation)["main"].regions[0].blocks[0], Target.parse(target).gpu)
+
+
+def kernels(graph, target="cuda:sm_80"):
+    return [stage.kernel for stage in stages_of(prepared(graph.model(), target), target)]
 
 
 def test_each_family_is_made_of_its_kernels():
-    assert kernels(graphs.integer_products()) == ["gemm"] * 4 + ["depthwise"] * 2
-    assert kernels(graphs.float_products()) == ["gemm", "depthwise", "gemm", "gemm", "gemm"]
+    assert kernels(graphs.integer_products()) == ["gemm"] * 5 + ["depthwise"] * 2
+    assert kernels(graphs.float_products()) == ["gemm", "gemm", "depthwise", "gemm", "gemm", "gemm"]
     assert kernels(graphs.rows()) == ["rows"] * 5
     assert kernels(graphs.attentions(), "vulkan:generic") == ["attention"] * 3
 
@@ -57,6 +61,13 @@ def test_bytes_are_multiplied_with_the_best_that_the_target_has(target, instruct
     )
 
 
+def test_all_of_a_resnets_products_are_in_the_gemm_kernel():
+    module = prepared(lowerdeck.load(sample("pytorch/resnet18_int8/model.tosa")), "cuda:sm_80")
+    assert sum(
+        multiply_adds(s.work.op) for s in stages_of(module) if s.kernel == "gemm"
+    ) == module_multiply_adds(module)
+
+
 def test_narrow_weights_stay_narrow():
     graph = RandomGraph(0)
     stored = graph.values([1, 512, 512], "i8")
@@ -70,10 +81,7 @@ def test_narrow_weights_stay_narrow():
 def test_a_tile_that_a_stage_cannot_have_is_refused():
     model = graphs.rows().model()
     module = prepared(model, "cuda:sm_80")
-    with module.context:
-        key = plan(
-            ir.SymbolTable(module.operation)["main"].regions[0].blocks[0], Target.parse("cuda:sm_80").gpu
-        )[0].key
+    key = stages_of(module)[0].key
     with pytest.raises(lowerdeck.Error, match="the tile '3x3/1x1/1'"):
         compile_with(model, "cuda:sm_80", tuning=((key, "3x3/1x1/1"),))
 
