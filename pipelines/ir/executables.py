@@ -154,7 +154,15 @@ class Executable:
             for op in (self._executable, self._export, self._function):
                 op.attributes["sym_name"] = ir.StringAttr.get(name)
             self._export.attributes["function_ref"] = ir.FlatSymbolRefAttr.get(name)
+            self._qualify_subroutines(name)
             self._executable.move_before(
                 module_of(ir.InsertionPoint.current.block.owner).regions[0].blocks[0].operations[0]
             )
         return names[code]
+
+    def _qualify_subroutines(self, prefix: str) -> None:
+        """IREE links a module's executables into one library, where equal names clash."""
+        inner = self._function.parent
+        for local in self._subroutines.values():
+            ir.SymbolTable.replace_all_symbol_uses(local, f"{prefix}_{local}", self._function)
+            ir.SymbolTable.set_symbol_name(ir.SymbolTable(inner)[local], f"{prefix}_{local}")
