@@ -6,10 +6,7 @@ import pytest
 import lowerdeck
 from support import gpu_kernel_graphs as graphs
 from support.compiling import compile_with
-from support.cuda import emulator
-from support.environment import sample
 from support.random_graphs import RandomGraph
-from support.tools import assert_same
 
 SLOW_RUNS = [pytest.param(*run, marks=pytest.mark.slow) for run in (("sm_80", 1), ("sm_70", 2), ("sm_60", 3))]
 
@@ -32,18 +29,3 @@ def test_f32_products_round_their_factors_only_when_asked(precision):
         lowerdeck.Session(compile_with(graph.model(), "cuda", precision=precision)).run(graph.arrays).values()
     )
     assert result.tolist() == (x.tolist() if precision == "full" else [[[1 + 2**-10, 1]]])
-
-
-def steady_call(name):
-    path = sample(f"{name}/model.tosa")
-    inputs, expected = (dict(np.load(path.with_name(file))) for file in ("inputs.npz", "expected.npz"))
-    session = lowerdeck.Session(lowerdeck.compile(lowerdeck.load(path), "cuda:sm_80"))
-    session.run(inputs)
-    emulator.reset()
-    assert_same(session.run(inputs), expected)
-    return emulator.counts()
-
-
-@pytest.mark.slow
-def test_mobilenet_loads_little():
-    assert steady_call("models/mobilenet_v2_int8").global_loads <= 30_000_000

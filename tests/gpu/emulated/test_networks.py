@@ -1,0 +1,33 @@
+"""Trained networks: their answers, and what a steady call costs."""
+
+import numpy as np
+import pytest
+
+import lowerdeck
+from support.cuda import emulator
+from support.environment import sample
+from support.tools import assert_same
+
+pytestmark = pytest.mark.slow
+
+
+def steady_call(name):
+    path = sample(f"{name}/model.tosa")
+    inputs, expected = (dict(np.load(path.with_name(file))) for file in ("inputs.npz", "expected.npz"))
+    session = lowerdeck.Session(lowerdeck.compile(lowerdeck.load(path), "cuda:sm_80"))
+    for _ in range(3):
+        emulator.reset()
+        assert_same(session.run(inputs), expected)
+    return emulator.counts()
+
+
+@pytest.mark.parametrize("name", ["kws_int8", "resnet8_f32"])
+def test_a_call_waits_once_and_allocates_nothing(name):
+    counts = steady_call(f"models/{name}")
+    assert (counts.host_waits, counts.allocations) == (1, 0)
+
+
+def test_mobilenet_loads_little():
+    counts = steady_call("models/mobilenet_v2_int8")
+    assert counts.global_loads <= 30_000_000
+    assert (counts.host_waits, counts.allocations) == (1, 0)
