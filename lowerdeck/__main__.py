@@ -1,4 +1,4 @@
-"""Where the command starts. `replay` must also work where typer and rich are not installed."""
+"""Where the command starts. Those that take a bundle must also work where typer and rich are absent."""
 
 import sys
 from importlib.util import find_spec
@@ -13,11 +13,16 @@ def main() -> None:
 
         return every_command()
     from ._bundle import replay
+    from ._tuning import command as tune
 
     try:
-        if sys.argv[1:2] != ["replay"]:
-            raise Unsupported("only `lowerdeck replay` works without typer and rich: pip install typer rich")
-        sys.exit(replay.main(sys.argv[2:]))
+        command = {"replay": replay.main, "tune": tune.main}.get("".join(sys.argv[1:2]))
+        if command is None:
+            raise Unsupported(
+                "only `lowerdeck replay` works without typer and rich, and `lowerdeck tune` on a bundle: "
+                "pip install typer rich"
+            )
+        sys.exit(command(sys.argv[2:]))
     except Error as error:
         print(f"lowerdeck: error: {printable(error)}", file=sys.stderr)
         sys.exit(error.exit_status)

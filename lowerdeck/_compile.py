@@ -1,22 +1,95 @@
 """From a model to an artifact."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ._data.tuning_file import read_tuning
 from ._model import Model, needing_compiler
 from .core.graph import InvalidInput
 from .core.graph.errors import blaming
-from .core.targets import CompileOptions, Target, parse_targets
+from .core.targets import CompileOptions, Target, names_of, parse_targets
 from .runtime.artifact import Artifact
 from .runtime.devices import resolve_targets
 
+if TYPE_CHECKING:
+    from .pipelines.gpu.survey import StageOutline
 
-def compile(model: Model, target: str | Sequence[str] = "cpu", *, kernels: bool = True) -> Artifact:
-    """Compile for `target`, or for several, one of each kind. `kernels=False` takes the portable path."""
+
+def compile(
+    model: Model,
+    target: str | Sequence[str] = "cpu",
+    *,
+    kernels: bool = True,
+    precision: str = "full",
+    tuning: str | os.PathLike[str] | None = None,
+) -> Artifact:
+    """Compile for `target`, or for several, one of each kind. `kernels=False` takes the portable path.
+
+    `precision="reduced"` lets tensor cores round the factors of f32 products to TF32. `tuning` is a file that
+    `lowerdeck tune` wrote.
+    """
     if not isinstance(model, Model):
         raise InvalidInput(f"compile takes what lowerdeck.load returns, not {type(model).__name__}")
     names = target if isinstance(target, list | tuple) else [target]
-    return compile_with(model, parse_targets(map(str, names)), CompileOptions(kernels=kernels))
+    targets, options = parse_targets(map(str, names)), CompileOptions(kernels=kernels, precision=precision)
+    if tuning is not None and not isinstance(tuning, str | os.PathLike):
+        raise InvalidInput(f"tuning is the path of a file, not {type(tuning).__name__}")
+    path = None if tuning is None else Path(tuning)
+    return compile_with(model, targets, with_tuning(options, path, [model], targets))
+
+
+def with_tuning(
+    options: CompileOptions,
+    path: Path | None,
+    models: Sequence[Model],
+    targets: Sequence[Target],
+    tell: Callable[[str], None] = lambda _: None,
+) -> CompileOptions:
+    """The file must bear on one of the models, on one of the targets. Other targets do not get it."""
+    if path is None:
+        return options
+    tuning, targets = read_tuning(path), resolve_targets(targets)
+    with blaming(path):
+        tuned = Target.parse(tuning.target)
+        target = next((target for target in targets if target.gpu and _is_same_code(target, tuned)), None)
+        if target is None:
+            raise InvalidInput(f"it was tuned for {tuned}, not {names_of(targets) or 'the oracle'}")
+        if not options.kernels:
+            raise InvalidInput("it tunes kernels, and the portable path has none")
+        if tuning.precision != (precision := options.for_target(target).precision):
+            raise InvalidInput(f"it was tuned with {tuning.precision} precision, not {precision}")
+    stages, tiles = [stage for model in models for stage in stages_of(model, target, options)], tuning.tiles
+    matched = [stage for stage in stages if stage.key in tiles]
+    if not matched:
+        names = ", ".join(str(model._path) for model in models)
+        raise InvalidInput(
+            f"{path}: it matches no stage of {names}; it is for another model, or other shapes"
+        )
+    for stage in matched:
+        if tiles[stage.key] not in stage.tiles:
+            raise InvalidInput(f"{path}: {stage.op!r} cannot have the tile {tiles[stage.key]!r}; tune again")
+    if left := sum(stage.key not in tiles and len(stage.tiles) > 1 for stage in stages):
+        tell(f"{path} tunes {len(matched)} stages; the cost model chooses for {left} more")
+    if tuning.is_simulated:
+        tell(f"{path} was timed on {tuning.device}, which is no GPU")
+    chosen = sorted({(stage.key, tiles[stage.key]) for stage in matched})
+    return replace(options, tuning=tuple(chosen), tuned_target=target)
+
+
+def _is_same_code(first: Target, second: Target) -> bool:
+    """A CUDA chip has several names."""
+    return first == second or (first.backend == second.backend == "cuda" and first.gpu == second.gpu)
+
+
+def stages_of(model: Model, target: Target, options: CompileOptions) -> list["StageOutline"]:
+    module = model._emit()
+    from .pipelines.compile import gpu_stages
+
+    with blaming(model._path):
+        return gpu_stages(module, target, options.for_target(target))
 
 
 def compile_with(model: Model, targets: Sequence[Target], options: CompileOptions) -> Artifact:
@@ -30,11 +103,11 @@ def compile_with(model: Model, targets: Sequence[Target], options: CompileOption
 
     with blaming(model._path):
         if len(targets) == 1:
-            return Artifact(compile_module(model._emit, targets[0], options))
+            return Artifact(compile_module(model._emit, targets[0], options.for_target(targets[0])))
         parts = {}
         for target in targets:
             own = replace(options, is_part=True, dump_ir=options.dump_ir and options.dump_ir / target.backend)
-            parts[target.backend] = compile_module(model._emit, target, own)
+            parts[target.backend] = compile_module(model._emit, target, own.for_target(target))
         return Artifact(combine(parts))
 
 
@@ -51,7 +124,7 @@ def lowered_text(model: Model, target: Target, options: CompileOptions) -> str:
     module = model._emit()
     from .pipelines.compile import lower, to_text
 
-    lower(module, target, options)
+    lower(module, target, options.for_target(target))
     return to_text(module)
 
 

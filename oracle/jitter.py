@@ -22,6 +22,8 @@ _EXAGGERATION = {DType.FP32: 12, DType.FP16: 3, DType.BF16: 3}
 _LONGEST_CHAIN = 4096
 # An absolute error is excused up to this share of a small probability, so that a wrong one still shows.
 _WORST_SIGMOID = 2e-4
+# TF32 has f32's range and f16's digits, and is exaggerated as f16 is.
+_TF32_DIGITS = 11
 _BLOCK = 8192
 _TINY = float(np.finfo(np.float64).tiny)
 
@@ -42,6 +44,8 @@ class Arithmetic:
     is_narrow: bool = False
     # How many times larger its errors in f32 are.
     f32_slack: float = 1
+    # Whether f32 matrix products and dense convolutions may round their factors to TF32.
+    uses_tf32: bool = False
 
 
 class Jitter:
@@ -89,6 +93,19 @@ class Jitter:
         relative = self.step() * (1 + np.abs(x) * (1 - y) / 4)
         return np.maximum(y * relative, np.minimum(y * _WORST_SIGMOID, 2 * unit_roundoff(DType.FP32)))
 
+    def factor_error(self, product: Callable[[np.ndarray, np.ndarray], Any], a: Any, b: Any) -> Any:
+        """What rounding the factors to TF32 adds to `product`, a sum of products without a bias.
+
+        Unrelated errors add as the root of the sum of the terms' squares. Equal factors round the same way,
+        so what these very factors lose is added.
+        """
+        if not self._arithmetic.uses_tf32:
+            return 0
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        unrelated = 2.0**-_TF32_DIGITS * np.sqrt(product(a * a, b * b))
+        lost = np.abs(product(_as_tf32(a), _as_tf32(b)) - product(a, b))
+        return _EXAGGERATION[DType.FP16] * np.maximum(unrelated, lost)
+
     def sum_error(
         self,
         total: Any,
@@ -121,6 +138,14 @@ class Jitter:
             return wandering * magnitude + size * (steady + drift * size / (magnitude + _TINY))
 
         return in_blocks(error, total, magnitude)
+
+
+def _as_tf32(values: np.ndarray) -> np.ndarray:
+    """To the nearest, with ties away from zero."""
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(
+        np.trunc(np.ldexp(fraction, _TF32_DIGITS) + np.copysign(0.5, fraction)), exponent - _TF32_DIGITS
+    )
 
 
 def in_blocks(function: Callable[..., np.ndarray], *arrays: Any) -> np.ndarray:

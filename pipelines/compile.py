@@ -20,6 +20,7 @@ from .gpu import generate as gpu_generate
 from .gpu.fitting import declare_device, emulate_f16, refuse_missing_types
 from .gpu.generic.generate import generate_shaders
 from .gpu.shader import Shaders
+from .gpu.survey import StageOutline, outline_stages
 from .ir.ops import operations
 from .ir.tensors import RESHAPES
 from .iree.flags import iree_flags
@@ -110,7 +111,7 @@ def _gpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | Non
         "generate-kernels": _if(
             options.kernels,
             lambda module, _: gpu_generate.generate_kernels(
-                module, shaders, options.precision == "reduced", dict(options.tuning)
+                module, shaders, options.precision == "reduced", dict(options.tuning), options.launches
             ),
         ),
         **_LOWERING,
@@ -138,7 +139,8 @@ def initial_build(module: ir.Module, target: Target, options: CompileOptions) ->
     """What the imported module tells."""
     is_tuned = options.kernels and bool(target.gpu or kernel_isa(target, options))
     has_variables = any(op.operation.name == "tosa.variable" for op in module.body.operations)
-    return BuildInfo((target,), is_tuned, module_multiply_adds(module), has_variables, BLANK_COUNT)
+    work, precision = module_multiply_adds(module), options.for_target(target).precision
+    return BuildInfo((target,), is_tuned, work, has_variables, BLANK_COUNT, precision=precision)
 
 
 def compile_module(emit: Callable[[], ir.Module], target: Target, options: CompileOptions) -> memoryview:
@@ -190,6 +192,18 @@ def lower(module: ir.Module, target: Target, options: CompileOptions) -> None:
                 module.operation.verify()
             except ir.MLIRError as error:
                 raise BackendError(f"pass {name} made invalid IR: {str(error)[:2000]}") from None
+
+
+def gpu_stages(module: ir.Module, target: Target, options: CompileOptions) -> list[StageOutline]:
+    """Those that compiling would make. It changes the module."""
+    assert target.gpu and options.kernels
+    with module.context, module.operation.location:
+        build = initial_build(module, target, options)
+        for name, run in passes_for(target, options).items():
+            if name == "generate-kernels":
+                break
+            run(module, build)
+        return outline_stages(module, target.gpu, options.precision == "reduced")
 
 
 def _dump(module: ir.Module, folder: Path | None, name: str) -> None:

@@ -2,20 +2,27 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from ..graph.errors import InvalidInput
 from .target import Target
+
+PRECISIONS = ("full", "reduced")
 
 
 @dataclass(frozen=True)
 class CompileOptions:
     kernels: bool = True
     # "reduced" lets a GPU round the factors of f32 products to TF32.
-    precision: Literal["full", "reduced"] = "full"
+    precision: str = "full"
     # The tile of each GPU stage that was tuned, by the stage's key.
     tuning: tuple[tuple[str, str], ...] = ()
+    # The one target that `tuning` is for; None if it is for any.
+    tuned_target: Target | None = None
+    # To time a tile: how many times in a row each stage in `tuning` is launched.
+    launches: int = 1
     use_cache: bool = True
     profile: bool = False
     # The folder that gets the module as each pass, and each of IREE's phases, leaves it.
@@ -23,6 +30,23 @@ class CompileOptions:
     iree_flags: tuple[str, ...] = ()
     # Stop after IREE's `hal` phase, to be combined with other targets.
     is_part: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.precision, str) or self.precision not in PRECISIONS:
+            raise InvalidInput(f"unknown precision {self.precision!r}; it is {' or '.join(PRECISIONS)}")
+
+    def uses_tf32(self, target: Target) -> bool:
+        gpu = target.gpu
+        return self.precision == "reduced" and self.kernels and gpu is not None and gpu.has_tensor_cores
+
+    def for_target(self, target: Target) -> "CompileOptions":
+        """Without what means nothing to it."""
+        return replace(
+            self,
+            precision="reduced" if self.uses_tf32(target) else "full",
+            tuning=self.tuning if self.tuned_target in (None, target) else (),
+            tuned_target=None,
+        )
 
 
 class TimedKernel(NamedTuple):
@@ -55,6 +79,8 @@ class BuildInfo:
     extras: tuple[str, ...] = ()
     # The bytes of the largest buffer that a Vulkan shader binds.
     largest_binding: int = 0
+    # "reduced" if the f32 products of any of its targets may round their factors to TF32.
+    precision: str = "full"
 
     def to_json(self) -> str:
         stored: dict[str, Any] = {
@@ -66,6 +92,7 @@ class BuildInfo:
             "longest_loop": self.longest_loop,
             "extras": self.extras,
             "largest_binding": self.largest_binding,
+            "precision": self.precision,
         }
         return json.dumps(stored | ({"profile": self.profile._asdict()} if self.profile else {}))
 
@@ -87,4 +114,5 @@ class BuildInfo:
             profile,
             tuple(stored.get("extras", ())),
             stored.get("largest_binding", 0),
+            stored.get("precision", "full"),
         )

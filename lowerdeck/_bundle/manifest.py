@@ -3,10 +3,11 @@
 import hashlib
 import io
 import json
+import lzma
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -20,8 +21,10 @@ from ..core.graph import InvalidInput, TensorSpec, Unsupported
 from ..core.graph.arrays import reinterpret_raw_bits
 from ..core.graph.errors import blaming
 from ..core.system.files import inside, read_file
+from ..core.system.limits import FILE_BYTES
+from ..core.targets import PRECISIONS
 
-BUNDLE_FORMAT = 2
+BUNDLE_FORMAT = 3
 MANIFEST, REPORT = "bundle.json", "report.json"
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
@@ -39,10 +42,38 @@ class Case:
     bounds: str | None = None
     # What format 1 has instead: for floats, a share of the largest expected value. Integers are exact.
     tolerance: float | None = None
+    # The bounds of an artifact whose precision is reduced.
+    reduced_bounds: str | None = None
 
     @property
     def files(self) -> list[str]:
-        return [self.inputs, self.expected, *filter(None, [self.bounds]), *self.artifacts.values()]
+        bounds = filter(None, [self.bounds, self.reduced_bounds])
+        return [self.inputs, self.expected, *bounds, *self.artifacts.values()]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of a graph, compiled once for each tile that one of its stages can have."""
+
+    key: str
+    op: str
+    target: str
+    precision: str
+    # How many times a call launches the stage.
+    launches: int
+    inputs: str = ""
+    expected: str = ""
+    bounds: str = ""
+    # The artifacts, end to end and compressed as one, since they share their weights.
+    candidates: str = ""
+    # The size of each one's artifact. The cost model's choice is the first.
+    tiles: dict[str, int] = field(default_factory=dict)
+    # Why it has no candidates, if so.
+    obstacle: str = ""
+
+    @property
+    def files(self) -> list[str]:
+        return [] if self.obstacle else [self.inputs, self.expected, self.bounds, self.candidates]
 
 
 @dataclass(frozen=True)
@@ -51,6 +82,7 @@ class Bundle:
     iree: str
     cases: list[Case]
     checksums: dict[str, str]
+    stages: list[Stage]
 
     def read(self, name: str) -> bytes:
         with blaming(self.folder / name):
@@ -69,13 +101,35 @@ class Bundle:
         stored = iter(self._stored(name, len(specs) * calls))
         return [{s.name: reinterpret_raw_bits(next(stored), s.dtype) for s in specs} for _ in range(calls)]
 
-    def bounds(self, case: Case, specs: Sequence[TensorSpec]) -> list[dict[str, Bound | float]]:
+    def bounds(
+        self, case: Case, specs: Sequence[TensorSpec], precision: str = "full"
+    ) -> list[dict[str, Bound | float]]:
         """For each call, by output."""
         if not case.bounds:
             return [{spec.name: case.tolerance or 0 for spec in specs}] * case.calls
-        stored = iter(self._stored(case.bounds, 3 * len(specs) * case.calls))
-        with blaming(self.folder / case.bounds):
-            return [{s.name: _bound(s, *islice(stored, 3)) for s in specs} for _ in range(case.calls)]
+        name = case.reduced_bounds if precision == "reduced" else None
+        return self.stored_bounds(name or case.bounds, specs, case.calls)
+
+    def stored_bounds(
+        self, name: str, specs: Sequence[TensorSpec], calls: int
+    ) -> list[dict[str, Bound | float]]:
+        stored = iter(self._stored(name, 3 * len(specs) * calls))
+        with blaming(self.folder / name):
+            return [{s.name: _bound(s, *islice(stored, 3)) for s in specs} for _ in range(calls)]
+
+    def candidates(self, stage: Stage) -> dict[str, bytes]:
+        """Each tile's artifact."""
+        size = sum(stage.tiles.values())
+        with blaming(self.folder / stage.candidates):
+            FILE_BYTES.check(size, "its unpacked size")
+            try:
+                content = lzma.LZMADecompressor().decompress(self.read(stage.candidates), size + 1)
+            except lzma.LZMAError as error:
+                raise InvalidInput(f"it is damaged ({error})") from None
+            if len(content) != size:
+                raise InvalidInput(f"it does not hold the candidates of {stage.op!r}")
+        joined = io.BytesIO(content)
+        return {tile: joined.read(length) for tile, length in stage.tiles.items()}
 
     def _stored(self, name: str, count: int) -> list[np.ndarray]:
         stored = parse_arrays(self.read(name))
@@ -119,11 +173,19 @@ def bounds_file(bounds: Sequence[Bound], expected: Sequence[np.ndarray]) -> byte
     return arrays_file(arrays)
 
 
-def manifest_file(cases: Sequence[Case], files: Mapping[str, bytes]) -> bytes:
+def candidates_file(artifacts: Sequence[bytes]) -> bytes:
+    # The window reaches back to the same weights in the artifact before.
+    window = min(max(1 << 16, 2 * max(map(len, artifacts))), 1 << 30)
+    filters = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": window}]
+    return lzma.compress(b"".join(artifacts), filters=filters)
+
+
+def manifest_file(cases: Sequence[Case], files: Mapping[str, bytes], stages: Sequence[Stage] = ()) -> bytes:
     manifest = {
         "format": BUNDLE_FORMAT,
         "iree": iree_release(),
         "cases": [{key: value for key, value in asdict(case).items() if value is not None} for case in cases],
+        "stages": list(map(asdict, stages)),
         "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
     }
     return json.dumps(manifest, indent=1).encode()
@@ -143,9 +205,10 @@ def read_bundle(folder: Path, read: Callable[[Path], bytes] = read_file) -> Bund
             if not all(map(_PLAIN_NAME.fullmatch, checksums)):
                 raise ValueError("it names a file outside the bundle")
             cases = [_case(entry, checksums) for entry in manifest["cases"]]
-            if not cases:
+            stages = [_stage(entry, checksums) for entry in manifest.get("stages", ())]
+            if not cases and not stages:
                 raise ValueError("it lists no case")
-            return Bundle(folder, str(manifest["iree"]), cases, checksums)
+            return Bundle(folder, str(manifest["iree"]), cases, checksums, stages)
         except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise InvalidInput(f"it is damaged ({type(error).__name__}: {error})") from None
 
@@ -161,3 +224,14 @@ def _case(entry: Mapping[str, Any], checksums: Mapping[str, str]) -> Case:
     if not set(case.files) <= set(checksums):
         raise ValueError(f"a file of {case.name!r} has no checksum")
     return case
+
+
+def _stage(entry: Mapping[str, Any], checksums: Mapping[str, str]) -> Stage:
+    stage = Stage(**entry)
+    are_texts = all(isinstance(text, str) for text in (stage.key, stage.op, stage.target, stage.obstacle))
+    are_counts = all(type(count) is int and count > 0 for count in (stage.launches, *stage.tiles.values()))
+    if not (are_texts and are_counts and stage.precision in PRECISIONS and (stage.tiles or stage.obstacle)):
+        raise ValueError("a stage is incomplete")
+    if not set(stage.files) <= set(checksums):
+        raise ValueError(f"a file of {stage.op!r} has no checksum")
+    return stage

@@ -23,15 +23,16 @@ REPORT_FORMAT = 1
 WORKER = [sys.executable, "-P", "-m", f"{__package__}.worker"]
 # A process that is stuck inside the kernel's driver outlives even SIGKILL.
 _SECONDS_TO_DIE = 5
+LONGEST_SECONDS = 1e6
 Result = dict[str, Any]
 
 
-def run_case(job: dict[str, Any], timeout: float) -> Result:
+def run_case(job: dict[str, Any], timeout: float, program: Sequence[str] | None = None) -> Result:
     with tempfile.TemporaryDirectory(prefix="lowerdeck-", ignore_cleanup_errors=True) as scratch:
         findings, log = Path(scratch, "findings"), Path(scratch, "log")
         findings.touch()
         with log.open("wb") as output:
-            command = [*WORKER, json.dumps(job | {"findings": str(findings)})]
+            command = [*(program or WORKER), json.dumps(job | {"findings": str(findings)})]
             worker = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         try:
             status = worker.wait(timeout)
@@ -49,29 +50,46 @@ def run_case(job: dict[str, Any], timeout: float) -> Result:
         return result
 
 
-def replay(bundle: Bundle, options: argparse.Namespace) -> dict[str, Any]:
+def refuse_other_iree(bundle: Bundle) -> None:
     if bundle.iree != iree_release():
         raise Unsupported(
             f"{bundle.folder} was compiled by IREE {bundle.iree}, and this is {iree_release()}: "
             f"pip install 'iree-base-runtime=={bundle.iree}.*'"
         )
+
+
+def refuse_as_destination(bundle: Bundle, destination: Path) -> None:
+    if not destination.parent.is_dir():
+        raise InvalidInput(f"cannot write {destination}: its folder does not exist")
+    if destination.resolve() in [(bundle.folder / name).resolve() for name in (MANIFEST, *bundle.checksums)]:
+        raise InvalidInput(f"{destination} is a part of the bundle, and will not be overwritten")
+
+
+def replay(bundle: Bundle, options: argparse.Namespace) -> dict[str, Any]:
+    refuse_other_iree(bundle)
+    if not bundle.cases:
+        raise InvalidInput(f"{bundle.folder} holds only candidates, which `lowerdeck tune` times")
     targets = list(dict.fromkeys(target for case in bundle.cases for target in case.artifacts))
     for wanted in options.target:
-        if not any(_is_one_of(target, [wanted]) for target in targets):
+        if not any(is_one_of(target, [wanted]) for target in targets):
             raise InvalidInput(f"{bundle.folder} is compiled for {', '.join(targets)}, not {wanted}")
     results = []
     for number, case in enumerate(bundle.cases):
         for target in case.artifacts:
-            if not options.target or _is_one_of(target, options.target):
+            if not options.target or is_one_of(target, options.target):
                 job = {"folder": str(bundle.folder), "case": number, "target": target}
                 job |= {"device": options.device, "seconds": options.seconds}
                 outcome = run_case(job, options.timeout + options.seconds)
                 results.append({"case": case.name, "target": target, "notes": case.notes} | outcome)
-                print(_line(results[-1]), file=sys.stderr if options.json else sys.stdout, flush=True)
+                print(line_of(results[-1]), file=sys.stderr if options.json else sys.stdout, flush=True)
+    return report_of(bundle.iree, results)
+
+
+def report_of(iree: str, results: Sequence[Result]) -> dict[str, Any]:
     return {
         "format": REPORT_FORMAT,
         "ok": not exit_status(results),
-        "iree": bundle.iree,
+        "iree": iree,
         "machine": platform.platform(),
         "devices": sorted({result["device"] for result in results if "device" in result}),
         "totals": Counter(result["verdict"] for result in results),
@@ -79,7 +97,7 @@ def replay(bundle: Bundle, options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _is_one_of(target: str, wanted: Sequence[str]) -> bool:
+def is_one_of(target: str, wanted: Sequence[str]) -> bool:
     return target in wanted or Target.parse(target).backend in wanted
 
 
@@ -92,18 +110,19 @@ def exit_status(results: Sequence[Result]) -> int:
     return max(statuses, default=NoDevice.exit_status)
 
 
-def _line(result: Result) -> str:
+def line_of(result: Result) -> str:
     remark = result["detail"]
     if result["verdict"] == "pass" and "with_transfers" in result:
         whole, alone = (result[key]["median_us"] for key in ("with_transfers", "without_transfers"))
         remark = f"{whole:,.1f} us, {alone:,.1f} us without transfers"
+        remark += " (simulated: no GPU's times)" if result.get("is_simulated") else ""
     return one_line(f"{result['verdict']:<9}{result['case']} on {result['target']}  {remark}".strip())
 
 
-def _duration(text: str) -> float:
+def duration(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text} is not a number of seconds")
-    return min(float(text), 1e6)
+    return min(float(text), LONGEST_SECONDS)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -115,15 +134,12 @@ def main(arguments: Sequence[str]) -> int:
     add("-o", type=Path, dest="report", metavar="FILE", help=f"Where to write the report; else DIR/{REPORT}.")
     add("--target", action="append", default=[], help="Only this target, or this kind.")
     add("--device", help="Only this device: a kind, an id such as cuda:1, or a part of its name.")
-    add("--seconds", type=_duration, default=0.5, help="How long to time each case; 0 only checks.")
-    add("--timeout", type=_duration, default=300, help="After this many seconds more, a case has hung.")
+    add("--seconds", type=duration, default=0.5, help="How long to time each case; 0 only checks.")
+    add("--timeout", type=duration, default=300, help="After this many seconds more, a case has hung.")
     add("--json", action="store_true", help="Print the report.")
     options = parser.parse_args(arguments)
     bundle, destination = read_bundle(options.folder), options.report or options.folder / REPORT
-    if not destination.parent.is_dir():
-        raise InvalidInput(f"cannot write {destination}: its folder does not exist")
-    if destination.resolve() in [(bundle.folder / name).resolve() for name in (MANIFEST, *bundle.checksums)]:
-        raise InvalidInput(f"{destination} is a part of the bundle, and will not be overwritten")
+    refuse_as_destination(bundle, destination)
     report = replay(bundle, options)
     text = json.dumps(report, indent=2)
     totals = ", ".join(f"{count} {verdict}" for verdict, count in report["totals"].items())

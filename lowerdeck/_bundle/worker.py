@@ -6,7 +6,7 @@ It writes a line of JSON at each stage, so that what was learned before a crash 
 import json
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -32,11 +32,13 @@ def findings(
         raise InvalidInput(f"{case.artifacts[target]} is for {artifact.target}, not {target}")
     calls = bundle.arrays_of_calls(case.inputs, artifact.inputs, case.calls)
     expected = bundle.arrays_of_calls(case.expected, artifact.outputs, case.calls)
-    bounds = bundle.bounds(case, artifact.outputs)
     build = parts_of(artifact).build
-    yield {"device": str(device_for(build.targets, device)), "dispatches": build.dispatches}
+    bounds = bundle.bounds(case, artifact.outputs, build.precision)
+    chosen = device_for(build.targets, device)
+    yield {"device": str(chosen), "is_simulated": chosen.is_simulated}
+    yield {"dispatches": build.dispatches, "precision": build.precision}
     session, start = Session(artifact, device=device), time.perf_counter()
-    comparisons = _compared(session, calls, expected, bounds)
+    comparisons = compared(session, calls, expected, bounds)
     if seconds and all(comparison.ok for comparison in comparisons):
         # A round makes at least four calls, and a slow case must not be taken for one that hangs.
         rounds = max(1, min(ROUNDS, int(seconds / 4 / (time.perf_counter() - start))))
@@ -47,7 +49,7 @@ def findings(
         yield {name: latency.as_data() for name, latency in measure(ways, seconds, rounds).items()}
         # Fresh memory is often zero, and can hide a race or an element that is never written.
         session.reset()
-        comparisons = _compared(session, calls, expected, bounds)
+        comparisons = compared(session, calls, expected, bounds)
     wrong = [comparison for comparison in comparisons if not comparison.ok]
     yield {
         "verdict": "mismatch" if wrong else "pass",
@@ -56,7 +58,7 @@ def findings(
     }
 
 
-def _compared(
+def compared(
     session: Session,
     calls: Sequence[Arrays],
     expected: Sequence[Arrays],
@@ -80,13 +82,18 @@ def _compared(
 
 
 def main(job: Mapping[str, Any]) -> None:
+    def of_job() -> Iterator[dict[str, Any]]:
+        bundle = read_bundle(Path(job["folder"]))
+        yield from findings(bundle, bundle.cases[job["case"]], job["target"], job["device"], job["seconds"])
+
+    write_findings(Path(job["findings"]), of_job())
+
+
+def write_findings(path: Path, findings: Iterable[Mapping[str, Any]]) -> None:
     # Drivers print to standard output as they please.
-    with Path(job["findings"]).open("w", buffering=1) as file:
+    with path.open("w", buffering=1) as file:
         try:
-            bundle = read_bundle(Path(job["folder"]))
-            for finding in findings(
-                bundle, bundle.cases[job["case"]], job["target"], job["device"], job["seconds"]
-            ):
+            for finding in findings:
                 print(json.dumps(finding), file=file)
         except Error as error:
             verdict = "skipped" if isinstance(error, NoDevice) else "error"

@@ -6,8 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .._checking.bounds import Reference, call_count
-from .._checking.compare import is_wide
+from .._checking.compare import Bound, is_wide
 from .._compile import compile_with
 from .._data.random_inputs import inputs_of_calls
 from .._model import Model
@@ -17,7 +19,17 @@ from ..core.system.files import make_folder, write_atomically
 from ..core.targets import CompileOptions, parse_targets
 from ..runtime.artifact import parts_of
 from ..runtime.devices import resolve_targets
-from .manifest import MANIFEST, REPORT, Case, arrays_file, bounds_file, manifest_file, read_bundle
+from .manifest import (
+    MANIFEST,
+    REPORT,
+    Case,
+    Stage,
+    arrays_file,
+    bounds_file,
+    candidates_file,
+    manifest_file,
+    read_bundle,
+)
 
 _WIDE = "rounding alone can move these results so far that a pass says little; `lowerdeck check` looks closer"
 
@@ -25,15 +37,16 @@ _WIDE = "rounding alone can move these results so far that a pass says little; `
 class BundleWriter:
     """Nothing is written before `finish`, so a model that fails leaves no half of a bundle."""
 
-    def __init__(self, folder: Path, targets: Sequence[str], kernels: bool = True) -> None:
+    def __init__(self, folder: Path, targets: Sequence[str], options: CompileOptions | None = None) -> None:
         is_occupied = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
         if is_occupied and not (folder / MANIFEST).is_file():
             raise InvalidInput(f"{folder} exists and is not a bundle; name a new or an empty folder")
         # Read plainly: a command never overwrites what it has read as an input.
         self._earlier = [*read_bundle(folder, Path.read_bytes).checksums, REPORT] if is_occupied else []
-        self._folder, self._options = folder, CompileOptions(kernels=kernels)
+        self._folder, self.options = folder, options or CompileOptions()
         self.targets = resolve_targets(parse_targets(targets))
         self.cases: list[Case] = []
+        self.stages: list[Stage] = []
         self._files: dict[str, bytes] = {}
 
     def add(
@@ -45,14 +58,21 @@ class BundleWriter:
         seed: int = 0,
     ) -> None:
         """Without `inputs`, each call gets random ones."""
-        stem = f"{len(self.cases) + 1:02}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[-60:]}"
-        reference = Reference(model, inputs_of_calls(model.inputs, inputs, call_count(model, calls), seed))
-        notes = model._network.signature.notes
+        stem = _stem(f"{len(self.cases) + 1:02}", name)
+        row = inputs_of_calls(model.inputs, inputs, call_count(model, calls), seed)
+        reference, notes = Reference(model, row), model._network.signature.notes
         if reference.undefined and calls:
             raise UndefinedResult(reference.undefined)
         if reference.undefined:
             notes = (*notes, f"the calls end early, since the result is undefined {reference.undefined}")
-        bounds_name = f"{stem}.bounds.npz"
+        bounds_name, reduced_name = f"{stem}.bounds.npz", None
+        references = {bounds_name: reference}
+        if any(map(self.options.uses_tf32, self.targets)):
+            reduced_name = f"{stem}.reduced-bounds.npz"
+            references[reduced_name] = Reference(model, row, uses_tf32=True)
+        bounds, expected = {file: _bounds(own) for file, own in references.items()}, _expected(reference)
+        if any(is_wide(*pair) for own in bounds.values() for pair in zip(own, expected)):
+            notes = (*notes, _WIDE)
         case = Case(
             name,
             f"{stem}.inputs.npz",
@@ -61,21 +81,36 @@ class BundleWriter:
             notes,
             len(reference.calls),
             bounds_name,
+            reduced_bounds=reduced_name,
         )
-        expected = [results[spec.name] for results in reference.results for spec in model.outputs]
-        bounds = [reference.full_bound(spec, call) for call in range(case.calls) for spec in model.outputs]
-        if any(is_wide(bound, wanted) for bound, wanted in zip(bounds, expected)):
-            case = replace(case, notes=(*notes, _WIDE))
-        fitted = [fit_inputs(model.inputs, arrays) for arrays in reference.calls]
         self._files |= {
-            case.inputs: arrays_file([array for arrays in fitted for array in arrays.values()]),
+            case.inputs: _inputs_file(reference),
             case.expected: arrays_file(expected),
-            bounds_name: bounds_file(bounds, expected),
+            **{file: bounds_file(own, expected) for file, own in bounds.items()},
         } | {
-            case.artifacts[target.name]: bytes(parts_of(compile_with(model, [target], self._options)).content)
+            case.artifacts[target.name]: bytes(parts_of(compile_with(model, [target], self.options)).content)
             for target in self.targets
         }
         self.cases.append(case)
+
+    def add_stage(self, stage: Stage, reference: Reference, artifacts: Mapping[str, bytes]) -> None:
+        """`artifacts` are by tile, and `reference` is of their one call."""
+        stem, expected = _stem(f"stage-{len(self.stages) + 1:02}", stage.op), _expected(reference)
+        stage = replace(
+            stage,
+            inputs=f"{stem}.inputs.npz",
+            expected=f"{stem}.expected.npz",
+            bounds=f"{stem}.bounds.npz",
+            candidates=f"{stem}.candidates.xz",
+            tiles={tile: len(content) for tile, content in artifacts.items()},
+        )
+        self._files |= {
+            stage.inputs: _inputs_file(reference),
+            stage.expected: arrays_file(expected),
+            stage.bounds: bounds_file(_bounds(reference), expected),
+            stage.candidates: candidates_file(list(artifacts.values())),
+        }
+        self.stages.append(stage)
 
     @property
     def size(self) -> int:
@@ -83,7 +118,26 @@ class BundleWriter:
 
     def finish(self) -> None:
         make_folder(self._folder)
-        for name, content in (self._files | {MANIFEST: manifest_file(self.cases, self._files)}).items():
+        manifest = manifest_file(self.cases, self._files, self.stages)
+        for name, content in (self._files | {MANIFEST: manifest}).items():
             write_atomically(self._folder / name, content)
         for name in set(self._earlier) - set(self._files):
             (self._folder / name).unlink(missing_ok=True)
+
+
+def _stem(number: str, name: str) -> str:
+    return f"{number}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[-60:]}"
+
+
+def _inputs_file(reference: Reference) -> bytes:
+    fitted = [fit_inputs(reference.model.inputs, arrays) for arrays in reference.calls]
+    return arrays_file([array for arrays in fitted for array in arrays.values()])
+
+
+def _expected(reference: Reference) -> list[np.ndarray]:
+    return [results[spec.name] for results in reference.results for spec in reference.model.outputs]
+
+
+def _bounds(reference: Reference) -> list[Bound]:
+    calls = range(len(reference.calls))
+    return [reference.full_bound(spec, call) for call in calls for spec in reference.model.outputs]

@@ -117,13 +117,18 @@ class Reference:
     """The oracle over a row of calls, with its state carried along. Jittered runs are made on demand.
 
     The row ends before a later call whose result is undefined, and `undefined` says why. No float's bound is
-    narrower than `tolerance`.
+    narrower than `tolerance`. `uses_tf32` is said of the compiled code, and never excuses expected results.
     """
 
     def __init__(
-        self, model: Model, calls: Sequence[Mapping[str, Any]], tolerance: Tolerance | None = None
+        self,
+        model: Model,
+        calls: Sequence[Mapping[str, Any]],
+        tolerance: Tolerance | None = None,
+        uses_tf32: bool = False,
     ) -> None:
         self.model, self._tolerance = model, tolerance
+        self._compiled = Arithmetic(uses_tf32=uses_tf32)
         self.results: list[dict[str, np.ndarray]] = []
         # The variables before each call.
         self.states: list[Arrays] = []
@@ -150,12 +155,13 @@ class Reference:
         return Exhibit(comparison, actual, wanted, bound)
 
     def bound(
-        self, spec: TensorSpec, actual: np.ndarray, call: int = 0, arithmetic: Arithmetic = COMPILED
+        self, spec: TensorSpec, actual: np.ndarray, call: int = 0, arithmetic: Arithmetic | None = None
     ) -> Bound:
         """The bound after as many jittered runs as it takes to admit `actual`, or to refute it."""
         wanted, outside = self.results[call][spec.name], []
         # The runs at hand may settle it, and theirs is the narrowest bound.
-        bound = self._bound(spec, call, COMPILED)
+        bound = self._bound(spec, call, COMPILED if arithmetic else self._compiled)
+        arithmetic = arithmetic or self._compiled
         if fits(actual, wanted) and not bound.outside(actual, wanted, spec.element).any():
             return bound
         while True:
@@ -173,16 +179,15 @@ class Reference:
     def full_bound(self, spec: TensorSpec, call: int) -> Bound:
         """For results that are not at hand yet."""
         origin = self._origins.get(spec.name)
-        runs = (
-            0 if origin is None else len(_RUNS) if origin.steps or self._has_16_bit_floats else _RUNS_FOR_F32
-        )
-        while self._runs.get(COMPILED, 0) < runs:
-            self._run(COMPILED)
-        return self._bound(spec, call, COMPILED)
+        runs = 0 if origin is None else len(_RUNS) if origin.steps or self._is_coarse else _RUNS_FOR_F32
+        while self._runs.get(self._compiled, 0) < runs:
+            self._run(self._compiled)
+        return self._bound(spec, call, self._compiled)
 
     @property
-    def _has_16_bit_floats(self) -> bool:
-        return any(t.dtype in (DType.FP16, DType.BF16) for t in self.model._network.graph.types.values())
+    def _is_coarse(self) -> bool:
+        types = self.model._network.graph.types.values()
+        return self._compiled.uses_tf32 or any(t.dtype in (DType.FP16, DType.BF16) for t in types)
 
     def _bound(self, spec: TensorSpec, call: int, arithmetic: Arithmetic) -> Bound:
         wanted, free = self.results[call][spec.name], np.zeros(())

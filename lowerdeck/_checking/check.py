@@ -23,6 +23,7 @@ from .report import Report
 from .reproducer import reproducing_failures, write_reproducer
 
 EXPECTED = "expected"
+_REDUCED = "precision is reduced: the bounds of f32 products allow for factors in TF32"
 _ONLY_EXPECTED_DIFFERS = (
     "compiled code agrees with the oracle: either the expected results are for other inputs or other "
     "rounding, or lowerdeck misreads the model"
@@ -52,6 +53,7 @@ def check(
     rtol: float | None = None,
     atol: float | None = None,
     calls: int | None = None,
+    precision: str = "full",
 ) -> Report:
     """Run the model on `target` and in the oracle, on `inputs` or on seeded random ones, and compare.
 
@@ -60,10 +62,14 @@ def check(
 
     Each element may be as far off as rounding can move it. With `rtol` or `atol`, a float may be off by
     `atol + rtol * abs(reference)` instead. A graph with state gets several `calls`, and `expected` speaks of
-    the first.
+    the first. With `precision="reduced"` it compiles so, and allows for TF32 on a target that then uses it.
     """
     options = CheckOptions(
-        seed, CompileOptions(kernels=kernels), every_op, tolerance=Tolerance.of(rtol, atol), calls=calls
+        seed,
+        CompileOptions(kernels=kernels, precision=precision),
+        every_op,
+        tolerance=Tolerance.of(rtol, atol),
+        calls=calls,
     )
     return check_with(model, target, inputs, expected, options)
 
@@ -85,8 +91,11 @@ def check_with(
         model = model._with_outputs(list(dict.fromkeys([*own, *known])))
     calls = inputs_of_calls(model.inputs, inputs, call_count(model, options.calls), options.seed)
     report = Report(str(model._path), ran_on.name if ran_on else ORACLE, notes=model._network.signature.notes)
+    uses_tf32 = ran_on is not None and options.compiling.uses_tf32(ran_on)
+    if uses_tf32:
+        report = replace(report, notes=(*report.notes, _REDUCED))
     try:
-        reference = Reference(model, calls if ran_on else calls[:1], options.tolerance)
+        reference = Reference(model, calls if ran_on else calls[:1], options.tolerance, uses_tf32)
     except UndefinedResult as error:
         return replace(report, undefined=str(error))
     report = replace(report, calls=len(reference.calls))

@@ -7,7 +7,7 @@ import typer
 
 from ..core.graph import Error
 from ..core.system.files import protecting_inputs
-from . import bench, bundle, cache, check, compile, conformance, devices, inspect, run
+from . import bench, bundle, cache, check, compile, conformance, devices, inspect, run, tune
 from .output import complain
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command("compile")(compile.compile_)
 app.command("run")(run.run)
 app.command("check")(check.check)
 app.command("bench")(bench.bench)
+app.command("tune")(tune.tune)
 app.command("conformance")(conformance.conformance)
 app.command("bundle")(bundle.bundle)
 app.command("replay", context_settings=bundle.UNPARSED)(bundle.replay)

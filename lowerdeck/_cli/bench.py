@@ -8,6 +8,7 @@ import typer
 from .._bench.profile import Profile, profile_model
 from .._bench.timing import measure
 from .._checking.bounds import ORACLE
+from .._compile import with_tuning
 from .._data.random_inputs import random_inputs
 from .._model import read_model
 from ..core.graph import InvalidInput
@@ -25,6 +26,8 @@ def bench(
     target: options.Target = None,
     device: options.Device = None,
     no_kernels: options.NoKernels = False,
+    precision: options.Precision = "full",
+    tuning: options.Tuning = None,
     dump_ir: options.DumpIr = None,
     iree_flags: options.IreeFlags = None,
     threads: options.Threads = None,
@@ -41,7 +44,7 @@ def bench(
     """Measure latency, from numpy to numpy and on the device alone."""
     files = ArrayFiles(inputs)
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
-    compiling = options.compile_options(no_kernels, dump_ir, iree_flags)
+    compiling = options.compile_options(no_kernels, dump_ir, iree_flags, precision)
     if profile:
         targets = () if target == ORACLE else parse_targets(options.chosen_targets(target, device))
         if no_kernels or not targets or targets[0].backend != "cpu":
@@ -49,10 +52,11 @@ def bench(
                 "--profile times generated kernels, so it needs a cpu target and no --no-kernels"
             )
         model = read_model(path, load)
+        compiling = with_tuning(compiling, tuning, [model], targets)
         arrays = files.arrays(model.inputs) if files else random_inputs(model.inputs, seed)
         _print_profile(profile_model(model, arrays, targets, compiling, threads or 1, seconds), as_json)
         return
-    session = open_runner(path, load, target, compiling, threads, device)
+    session = open_runner(path, load, target, compiling, threads, device, tuning)
     if not isinstance(session, Session):
         raise InvalidInput("bench times compiled code, not the oracle")
     arrays = files.arrays(session.inputs) if files else random_inputs(session.inputs, seed)

@@ -5,7 +5,11 @@ from typing import Annotated
 
 import typer
 
+from .._bundle.writing import BundleWriter
+from .._compile import with_tuning
+from .._data.random_inputs import random_inputs
 from .._model import read_model
+from .._tuning.candidates import add_candidates
 from . import options
 from .inputs import ArrayFiles
 from .output import note, print_json, say
@@ -21,6 +25,11 @@ def bundle(
     inputs: options.Inputs = None,
     calls: options.Calls = None,
     no_kernels: options.NoKernels = False,
+    precision: options.Precision = "full",
+    tuning: options.Tuning = None,
+    candidates: Annotated[
+        bool, typer.Option("--candidates", help="Also store each GPU stage's tiles, for `tune DIR` there.")
+    ] = False,
     seed: options.Seed = 0,
     input_shapes: options.InputShapes = None,
     outputs: options.Outputs = None,
@@ -28,18 +37,28 @@ def bundle(
     as_json: options.Json = False,
 ) -> None:
     """Store artifacts, inputs and the oracle's answers, for `replay` on another machine."""
-    from .._bundle.writing import BundleWriter
-
     files = ArrayFiles(inputs)
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
-    writer = BundleWriter(folder, targets or ["cpu"], kernels=not no_kernels)
-    for path, model in [(path, read_model(path, load)) for path in paths]:
+    writer = BundleWriter(
+        folder, targets or ["cpu"], options.compile_options(no_kernels, None, None, precision)
+    )
+    models = [read_model(path, load) for path in paths]
+    writer.options = with_tuning(writer.options, tuning, models, writer.targets, note)
+    for path, model in zip(paths, models):
         # Many models are called `model.tosa`, and only their folders tell them apart.
         name = "/".join(path.resolve().parts[-2:]).lstrip("/")
-        writer.add(name, model, files.arrays(model.inputs) if files else None, calls, seed)
+        arrays = files.arrays(model.inputs) if files else None
+        if candidates:
+            add_candidates(writer, model, arrays or random_inputs(model.inputs, seed), note)
+        writer.add(name, model, arrays, calls, seed)
     writer.finish()
     names = [case.name for case in writer.cases]
     notes = [f"{case.name}: {line}" for case in writer.cases for line in case.notes]
+    notes += [
+        f"{stage.op!r} on {stage.target}: {stage.obstacle}" for stage in writer.stages if stage.obstacle
+    ]
+    if candidates and not writer.stages:
+        notes.append("no stage has a choice of tiles, so there are no candidates")
     written = [target.name for target in writer.targets]
     if as_json:
         facts = {"path": str(folder), "targets": written, "cases": names, "bytes": writer.size}

@@ -1,6 +1,7 @@
 """`lowerdeck check`."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +12,11 @@ from .._checking.check import CheckOptions, check_with
 from .._checking.compare import Tolerance
 from .._checking.html_report import html_report
 from .._checking.report import Report, ops_summary, report_data
+from .._compile import with_tuning
 from .._model import read_model
 from ..core.graph import Error, UndefinedResult
 from ..core.system.files import write_atomically
+from ..core.targets import parse_targets
 from . import options
 from .inputs import ArrayFiles
 from .output import complain, note, print_json, print_table, say
@@ -43,6 +46,8 @@ def check(
         Path | None, typer.Option("--report", metavar="FILE", help="Write an HTML page. Implies --every-op.")
     ] = None,
     no_kernels: options.NoKernels = False,
+    precision: options.Precision = "full",
+    tuning: options.Tuning = None,
     dump_ir: options.DumpIr = None,
     iree_flags: options.IreeFlags = None,
     seed: options.Seed = 0,
@@ -57,18 +62,21 @@ def check(
     load = options.load_options(input_shapes, outputs, random_weights, given.shapes)
     options.refuse_overwriting(page, [*paths, *given.paths, *known.paths])
     targets = options.chosen_targets(targets, device)
+    common = options.compile_options(no_kernels, None, iree_flags, precision)
     is_one_of_many = len(paths) * len(targets) > 1
     reports: list[Report] = []
     failures: list[Error] = []
     for number, path in enumerate(paths, 1):
         try:
             model = read_model(path, load)
+            compiled = [one for name in targets if tuning and name != ORACLE for one in parse_targets(name)]
+            tuned = with_tuning(common, tuning, [model], compiled, note)
         except Error as error:
             failures.append(error)
             continue
         for target in targets:
             own = re.sub(r"[^\w.-]", "_", f"{number}-{path.name[:80]}-{target}") if is_one_of_many else ""
-            compiling = options.compile_options(no_kernels, dump_ir and dump_ir / own, iree_flags)
+            compiling = replace(tuned, dump_ir=dump_ir and dump_ir / own)
             chosen = CheckOptions(
                 seed,
                 compiling,

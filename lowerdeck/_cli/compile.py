@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from .._checking.reproducer import reproducing_failures
-from .._compile import compile_with
+from .._compile import compile_with, with_tuning
 from .._model import read_model
 from ..core.system.files import write_atomically
 from ..core.targets import parse_targets
@@ -56,6 +56,8 @@ def compile_(
     targets: options.Targets = None,
     device: options.Device = None,
     no_kernels: options.NoKernels = False,
+    precision: options.Precision = "full",
+    tuning: options.Tuning = None,
     dump_ir: options.DumpIr = None,
     iree_flags: options.IreeFlags = None,
     reproducer: options.Reproducer = None,
@@ -71,7 +73,8 @@ def compile_(
     options.refuse_overwriting(destination, [path, *files.paths])
     model = read_model(path, options.load_options(input_shapes, outputs, random_weights, files.shapes))
     chosen = parse_targets(options.chosen_targets(targets, device))
-    compiling = options.compile_options(no_kernels, dump_ir, iree_flags)
+    compiling = options.compile_options(no_kernels, dump_ir, iree_flags, precision)
+    compiling = with_tuning(compiling, tuning, [model], chosen, note)
     arrays = files.arrays(model.inputs) if files and reproducer else None
     with reproducing_failures(reproducer, model, arrays, chosen, compiling, runs=False):
         artifact = compile_with(model, chosen, compiling)

@@ -73,6 +73,7 @@ def _artifact_facts(path: Path) -> dict[str, Any]:
         "target": artifact.target,
         **_signature_facts(parts.signature),
         "kernels": parts.build.kernels,
+        "precision": parts.build.precision,
         "multiply_adds": parts.build.multiply_adds,
         "dispatches": parts.build.dispatches,
         "notes": list(parts.signature.notes),

@@ -60,6 +60,15 @@ Device = Annotated[
 NoKernels = Annotated[
     bool, typer.Option("--no-kernels", help="Take the portable path: no generated kernels.")
 ]
+Precision = Annotated[
+    str,
+    typer.Option(
+        "--precision", metavar="full|reduced", help="reduced: f32 products in TF32, on cuda:sm_80 and later."
+    ),
+]
+Tuning = Annotated[
+    Path | None, typer.Option("--tuning", metavar="FILE", help="GPU tiles, as `lowerdeck tune` chose them.")
+]
 DumpIr = Annotated[
     Path | None, typer.Option("--dump-ir", metavar="DIR", help="Write the module after each pass here.")
 ]
@@ -105,11 +114,15 @@ def chosen_targets(targets: Sequence[str] | str | None, device: str | None) -> l
     return named or [backend]
 
 
-def compile_options(no_kernels: bool, dump_ir: Path | None, iree_flags: list[str] | None) -> CompileOptions:
+def compile_options(
+    no_kernels: bool, dump_ir: Path | None, iree_flags: list[str] | None, precision: str
+) -> CompileOptions:
     for flag in iree_flags or ():
         if not flag.startswith("-"):
             raise InvalidInput(f"--iree-flag takes a whole flag, such as --iree-opt-level=O2, not {flag!r}")
-    return CompileOptions(kernels=not no_kernels, dump_ir=dump_ir, iree_flags=tuple(iree_flags or ()))
+    return CompileOptions(
+        kernels=not no_kernels, precision=precision, dump_ir=dump_ir, iree_flags=tuple(iree_flags or ())
+    )
 
 
 def _parse_shape(option: str) -> tuple[str, Shape]:

@@ -35,6 +35,8 @@ def run(
     target: options.Target = None,
     device: options.Device = None,
     no_kernels: options.NoKernels = False,
+    precision: options.Precision = "full",
+    tuning: options.Tuning = None,
     dump_ir: options.DumpIr = None,
     iree_flags: options.IreeFlags = None,
     threads: options.Threads = None,
@@ -49,7 +51,13 @@ def run(
     options.refuse_overwriting(destination, [path, *files.paths, *filter(None, [labels_file])])
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
     runner = open_runner(
-        path, load, target, options.compile_options(no_kernels, dump_ir, iree_flags), threads, device
+        path,
+        load,
+        target,
+        options.compile_options(no_kernels, dump_ir, iree_flags, precision),
+        threads,
+        device,
+        tuning,
     )
     notes = list(signature_of(runner).notes)
     if isinstance(runner, Session) and (

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._checking.bounds import ORACLE
-from .._compile import compile_with
+from .._compile import compile_with, with_tuning
 from .._model import Model, read_model
 from ..core.graph import InvalidInput, LoadOptions, Signature
 from ..core.targets import CompileOptions, parse_targets
@@ -12,6 +12,7 @@ from ..runtime.artifact import is_artifact_file, parts_of, read_artifact
 from ..runtime.devices import device_for
 from ..runtime.session import Session, instance_of
 from .options import chosen_targets
+from .output import note
 
 
 def open_runner(
@@ -21,11 +22,12 @@ def open_runner(
     options: CompileOptions,
     threads: int | None,
     device: str | None = None,
+    tuning: Path | None = None,
 ) -> Session | Model:
     if is_artifact_file(path):
-        if options != CompileOptions() or replace(load, shape_hints={}) != LoadOptions():
+        if tuning or options != CompileOptions() or replace(load, shape_hints={}) != LoadOptions():
             raise InvalidInput(
-                f"{path} is already compiled: its shapes, outputs, weights, kernels and flags are fixed"
+                f"{path} is already compiled: its shapes, outputs, weights and compile options are fixed"
             )
         artifact = read_artifact(path)
         backends = {
@@ -39,10 +41,11 @@ def open_runner(
             chosen_targets(target, device)
         return Session(artifact, threads, device=device or (target and backends[target]))
     (target,) = chosen_targets(target, device)
-    if target == ORACLE:
-        return read_model(path, load)
-    targets = parse_targets(target)
+    targets = () if target == ORACLE else parse_targets(target)
     model = read_model(path, load)
+    options = with_tuning(options, tuning, [model], targets, note)
+    if not targets:
+        return model
     device_for(targets)
     return Session(compile_with(model, targets, options), threads)
 

@@ -60,11 +60,17 @@ def lstm(
                 biases[direction]
             )
             hidden_sizes = np.abs(recurrent)
+            of_inputs = np.broadcast_to(
+                jitter.factor_error(np.matmul, x[..., 0, 0], input_weights[direction].T), from_input.shape
+            )
         for step in reversed(range(steps)) if direction else range(steps):
             z = from_input[step] + h @ recurrent
             if jitter:
                 magnitude = input_sizes[step] + np.abs(h) @ hidden_sizes
-                z = jitter.rounded(z, DType.FP32, jitter.sum_error(z, magnitude, x.shape[2] + hidden))
+                of_factors = of_inputs[step] + jitter.factor_error(np.matmul, h, recurrent)
+                z = jitter.rounded(
+                    z, DType.FP32, jitter.sum_error(z, magnitude, x.shape[2] + hidden) + of_factors
+                )
             i, f, o, g = np.split(z, 4, axis=1)
             c = np.clip(rough(gate(f)) * c + rough(gate(i)) * tanh(g), -cell_clip, cell_clip)
             c = jitter.rounded(c, DType.FP32) if jitter else c

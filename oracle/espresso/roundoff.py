@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,21 @@ def _weighted(jitter: Jitter, layer: Layer, y: Any, x: np.ndarray, **attributes:
     magnitude = layer(
         np.abs(x), **attributes | {"weights": sizes, "bias": None if bias is None else abs(bias)}
     )
-    return jitter.sum_error(
+    of_sum = jitter.sum_error(
         y, magnitude, weights.size // y.shape[2 if weights.ndim == 4 else -1], product=DType.FP32
+    )
+    # A depthwise layer never goes to tensor cores.
+    if 1 < attributes.get("groups", 1) == x.shape[2]:
+        return of_sum
+    return of_sum + jitter.factor_error(
+        lambda a, b: layer(a, **attributes | {"weights": b, "bias": None}), x, weights
     )
 
 
 def _product(jitter: Jitter, layer: Layer, y: Any, a: np.ndarray, b: np.ndarray, **attributes: Any) -> Any:
     terms = a.shape[-2 if attributes["transposed"][0] else -1]
-    return jitter.sum_error(y, layer(np.abs(a), np.abs(b), **attributes), terms, product=DType.FP32)
+    of_sum = jitter.sum_error(y, layer(np.abs(a), np.abs(b), **attributes), terms, product=DType.FP32)
+    return of_sum + jitter.factor_error(partial(layer, **attributes), a, b)
 
 
 def _pooled(jitter: Jitter, layer: Layer, y: Any, x: np.ndarray, **attributes: Any) -> Any:

@@ -33,7 +33,7 @@ class Application(NamedTuple):
 Rule = Callable[[Jitter, Application, Array], Any]
 
 
-def _convolution(taps: tuple[int, ...], summed: slice) -> Rule:
+def _convolution(taps: tuple[int, ...], summed: slice, is_gemm: bool = False) -> Rule:
     def error(jitter: Jitter, op: Application, y: Array) -> Any:
         x, weight, bias = op.operands[:3]
         is_direct = op.attributes["local_bound"] or op.types.source is not DType.FP32
@@ -41,6 +41,8 @@ def _convolution(taps: tuple[int, ...], summed: slice) -> Rule:
         terms = math.prod(weight.shape[summed])
         magnitude = op.on(np.abs(x), sizes, 0 * bias)
         of_sum = jitter.sum_error(y - bias, magnitude, terms, op.accumulator, op.types.result.dtype)
+        if is_gemm and op.types.source is DType.FP32:
+            of_sum = of_sum + jitter.factor_error(lambda a, b: op.on(a, b, 0 * bias), x, weight)
         # An f32 accumulator may start from the bias.
         return of_sum + jitter.step() * math.sqrt(terms) / 2 * np.abs(bias)
 
@@ -49,7 +51,8 @@ def _convolution(taps: tuple[int, ...], summed: slice) -> Rule:
 
 def _matmul(jitter: Jitter, op: Application, y: Array) -> Any:
     a, b = op.operands[:2]
-    return jitter.sum_error(y, op.on(np.abs(a), np.abs(b)), a.shape[-1], op.accumulator, op.accumulator)
+    of_sum = jitter.sum_error(y, op.on(np.abs(a), np.abs(b)), a.shape[-1], op.accumulator, op.accumulator)
+    return of_sum + jitter.factor_error(op.on, a, b) if op.types.source is DType.FP32 else of_sum
 
 
 def _average(jitter: Jitter, op: Application, y: Array) -> Any:
@@ -92,8 +95,8 @@ def _function(scale: Callable[..., Any]) -> Rule:
 # An operator that is not here is correctly rounded. The functions follow the shapes of TOSA's own bounds.
 ERRORS: dict[str, Rule] = {
     "AVG_POOL2D": _average,
-    "CONV2D": _convolution((1, 2), slice(1, None)),
-    "CONV3D": _convolution((1, 2, 3), slice(1, None)),
+    "CONV2D": _convolution((1, 2), slice(1, None), is_gemm=True),
+    "CONV3D": _convolution((1, 2, 3), slice(1, None), is_gemm=True),
     "COS": _function(lambda y, x: 1 + x),
     "DEPTHWISE_CONV2D": _convolution((0, 1), slice(2)),
     "ERF": _function(lambda y, x: np.sign(y)),
@@ -111,7 +114,7 @@ ERRORS: dict[str, Rule] = {
     "SIGMOID": lambda jitter, op, y: jitter.sigmoid_error(y, op.operands[0]),
     "SIN": _function(lambda y, x: x),
     "TANH": _function(lambda y, x: y),
-    "TRANSPOSE_CONV2D": _convolution((1, 2), slice(1, None)),
+    "TRANSPOSE_CONV2D": _convolution((1, 2), slice(1, None), is_gemm=True),
 }
 
 

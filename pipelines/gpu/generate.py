@@ -9,13 +9,14 @@ from ..ir.ops import blocks
 from ..passes.fold_constants import fold_constants
 from .kernels import KERNELS
 from .plan import plan
+from .repeating import repeat_launch
 from .shader import Shaders
 from .stages import Stage
 from .tiling import Tile
 
 
 def generate_kernels(
-    module: ir.Module, shaders: Shaders, is_reduced: bool, tuning: Mapping[str, str]
+    module: ir.Module, shaders: Shaders, is_reduced: bool, tuning: Mapping[str, str], launches: int = 1
 ) -> None:
     """`tuning` names a tile for some stages' keys. The others get the one that the cost model prefers."""
     # Inner blocks first: their dispatches then count as readers of what the outer block makes.
@@ -24,7 +25,9 @@ def generate_kernels(
             root, named = stage.work.group.root, stage.work.op
             with ir.InsertionPoint(root.operation), named.operation.location:
                 shader = KERNELS[stage.kernel].emit(shaders, stage.work, _tile(stage, tuning))
-                (shaders.results[root.result],) = shader.dispatch(named.source_name)
+                (result,) = shader.dispatch(named.source_name)
+                is_timed = launches > 1 and stage.key in tuning
+                shaders.results[root.result] = repeat_launch(result, launches) if is_timed else result
         while shaders.results:
             old, new = shaders.results.popitem()
             old.replace_all_uses_with(new)

@@ -40,6 +40,7 @@ def _merged(parts: Mapping[str, ir.Module]) -> ir.Module:
         longest_loop=max(build.longest_loop for build in builds),
         extras=tuple(name for build in builds for name in build.extras),
         largest_binding=max(build.largest_binding for build in builds),
+        precision="reduced" if any(build.precision == "reduced" for build in builds) else "full",
     )
     describe_artifact(whole, build)
     for backend, part in parts.items():

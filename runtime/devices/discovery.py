@@ -49,6 +49,11 @@ class Device:
         return self.rank() == _BEST_FIRST.index("software")
 
     @property
+    def is_simulated(self) -> bool:
+        """Whether it stands in for a GPU, so that its times say nothing of one."""
+        return self.is_software or (self.backend == "cuda" and "emulator" in self.name.lower())
+
+    @property
     def number(self) -> int:
         return max(self.driver_id - 1, 0)
 

@@ -11,20 +11,21 @@ import pytest
 import lowerdeck
 from lowerdeck._bundle.manifest import BUNDLE_FORMAT
 from lowerdeck._data.random_inputs import random_inputs
+from lowerdeck._data.tuning_file import TUNING_FORMAT, read_tuning
 from lowerdeck.core.graph.signature import ARTIFACT_FORMAT
 from support.devices import need_vulkan
 from support.environment import EXAMPLES
-from support.tools import assert_same
+from support.tools import assert_same, command
 
-ARTIFACTS, BUNDLES = (
+ARTIFACTS, BUNDLES, TUNINGS = (
     sorted(p.parent for p in Path(__file__).parent.glob(f"format_*/{name}"))
-    for name in ("two_targets.vmfb", "bundle")
+    for name in ("two_targets.vmfb", "bundle", "tuning.json")
 )
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored files hold x86-64 code")
 
 
 def test_every_format_has_its_folder():
-    for folders, newest in ((ARTIFACTS, ARTIFACT_FORMAT), (BUNDLES, BUNDLE_FORMAT)):
+    for folders, newest in ((ARTIFACTS, ARTIFACT_FORMAT), (BUNDLES, BUNDLE_FORMAT), (TUNINGS, TUNING_FORMAT)):
         assert [folder.name for folder in folders] == [f"format_{n + 1}" for n in range(newest)]
 
 
@@ -46,4 +47,21 @@ def test_a_bundle_replays(folder, tmp_path):
     replay = [sys.executable, "-m", "lowerdeck", "replay", folder / "bundle", "--seconds", "0", "-o", report]
     finished = subprocess.run(replay, cwd=tmp_path, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert json.loads(report.read_text())["totals"] == {"pass": 4}
+    results = json.loads(report.read_text())["results"]
+    assert [r["verdict"] for r in results if not r["target"].startswith("cuda")] == ["pass"] * 4
+
+
+@pytest.mark.parametrize("folder", TUNINGS, ids=lambda folder: folder.name)
+def test_a_tuning_file_is_read_and_still_finds_its_stage(folder):
+    tuning = read_tuning(folder / "tuning.json")
+    assert json.loads(tuning.to_bytes()) == json.loads((folder / "tuning.json").read_text())
+    model = lowerdeck.load(EXAMPLES / "quantised_conv.json")
+    assert lowerdeck.compile(model, tuning.target, tuning=folder / "tuning.json").target == tuning.target
+
+
+@pytest.mark.parametrize("folder", BUNDLES[2:], ids=lambda folder: folder.name)
+def test_a_bundles_candidates_are_timed(folder, tmp_path, capsys, monkeypatch):
+    need_vulkan()
+    file = tmp_path / "tuning.json"
+    assert command(capsys, monkeypatch, "tune", folder / "bundle", "--seconds=0", "-o", file).status == 0
+    assert len(read_tuning(file).tiles) == 1

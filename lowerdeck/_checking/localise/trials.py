@@ -98,7 +98,9 @@ class Bench:
 
     def reference(self, part: Part) -> Reference | None:
         try:
-            return Reference(part.model, [*part.earlier, part.inputs], self.tolerance)
+            return Reference(
+                part.model, [*part.earlier, part.inputs], self.tolerance, self.options.uses_tf32(self.target)
+            )
         except UndefinedResult:
             return None
 
