@@ -18,12 +18,19 @@ Sample = tuple[str, lowerdeck.Model, dict[str, np.ndarray]]
 _MODELS = ("tosa/*/test.json", "espresso/*/model.mlmodelc", "models/*/model.tosa")
 
 
+def network_paths(samples: Path) -> list[Path]:
+    return [path for pattern in _MODELS for path in sorted(samples.glob(pattern))]
+
+
+def network(path: Path) -> Sample:
+    file = path.with_name("inputs.npz")
+    inputs = dict(np.load(file)) if file.exists() else {}
+    model = lowerdeck.load(path, {name: array.shape for name, array in inputs.items()})
+    return path.parent.name, model, inputs or random_inputs(model.inputs)
+
+
 def networks(samples: Path) -> Iterator[Sample]:
-    for path in [path for pattern in _MODELS for path in sorted(samples.glob(pattern))]:
-        file = path.with_name("inputs.npz")
-        inputs = dict(np.load(file)) if file.exists() else {}
-        model = lowerdeck.load(path, {name: array.shape for name, array in inputs.items()})
-        yield path.parent.name, model, inputs or random_inputs(model.inputs)
+    return map(network, network_paths(samples))
 
 
 def conformance(

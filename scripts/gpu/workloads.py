@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from lowerdeck.importers.espresso.read.weights import weights_file_bytes
-
 Layers = list[dict[str, Any]]
 Store = Callable[[np.ndarray], int]
 
@@ -94,6 +92,9 @@ WORKLOADS: dict[str, Convolutions | Lstm] = {
 
 
 def write_network(workload: Convolutions | Lstm, folder: Path) -> Path:
+    # The importers do not travel to the GPU's machine.
+    from lowerdeck.importers.espresso.read.weights import weights_file_bytes
+
     blobs: list[bytes] = []
 
     def store(array: np.ndarray) -> int:

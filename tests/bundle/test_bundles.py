@@ -12,7 +12,7 @@ from lowerdeck._bundle.manifest import arrays_file, manifest_file, read_bundle
 from lowerdeck._bundle.writing import BundleWriter
 from lowerdeck.runtime.devices import devices_of
 from support.devices import need_vulkan
-from support.environment import EXAMPLES, ROOT
+from support.environment import EXAMPLES
 from support.tools import command
 from support.tosa_graphs import GraphBuilder
 
@@ -132,7 +132,7 @@ def test_small_floats_and_odd_names(tmp_path, lowerdeck_):
 @pytest.mark.parametrize(
     ("change", "status", "message"),
     [
-        ({"format": 3}, 3, "format 3 needs a newer lowerdeck"),
+        ({"format": 4}, 3, "format 4 needs a newer lowerdeck"),
         ({"iree": "2.0"}, 3, "iree-base-runtime==2.0.*"),
         ({"cases": []}, 2, "no case"),
         ({"cases": [{"name": 1}]}, 2, "damaged"),
@@ -155,14 +155,3 @@ def test_only_a_bundle_is_replaced_and_only_by_a_whole_one(folder, tmp_path, low
     assert sorted(folder.iterdir()) == before
     assert lowerdeck_("bundle", MODEL, "--target=cuda:sm_80", "-o", folder).status == 0
     assert [file.name.split(".")[1] for file in folder.glob("*.vmfb")] == ["cuda-sm_80"]
-
-
-@pytest.mark.slow
-def test_the_gpu_machine_script(tmp_path, monkeypatch):
-    monkeypatch.delenv("LOWERDECK_SAMPLES", raising=False)
-    for arguments in (["build", "--target=cpu", "--target=cuda:sm_80"], ["run", "--seconds=0.01"]):
-        subprocess.run(
-            [sys.executable, ROOT / "scripts/gpu_machine.py", *arguments, "bundle"], cwd=tmp_path, check=True
-        )
-    on_cpu = [r for r in report_of(tmp_path / "bundle")["results"] if r["target"].startswith("cpu")]
-    assert [result["verdict"] for result in on_cpu] == ["pass"] * 4

@@ -1,0 +1,102 @@
+"""A model whose file fixes a batch of 1, at a larger one."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+import lowerdeck
+from lowerdeck.core.graph import Graph, Node, Shape, Signature, TensorType, Unsupported
+
+Arrays = dict[str, np.ndarray]
+# The operand of each that holds the result's shape.
+_SHAPE_OPERANDS = {"RESHAPE": 1, "SLICE": 2}
+_SWAP_STEPS_AND_BATCH = (1, 0, 2, 3, 4)
+
+
+def batched(
+    model: lowerdeck.Model, inputs: Mapping[str, np.ndarray], batch: int
+) -> tuple[lowerdeck.Model, Arrays]:
+    """Each item is `inputs`, rolled by its number. Two items' results are held to the model's own."""
+    network = model._network
+    is_tosa = network.dialect == "tosa"
+    graph, axis = (_tosa(network.graph, batch), 0) if is_tosa else (_espresso(network.graph, batch), 1)
+    ins, outs = (
+        tuple(replace(spec, shape=graph.types[name].shape) for spec, name in zip(specs, names))
+        for specs, names in ((model.inputs, graph.inputs), (model.outputs, graph.outputs))
+    )
+    signature = Signature(ins, outs)
+    larger = lowerdeck.Model(replace(network, graph=graph, signature=signature), model._path)
+    items = [{name: np.roll(array, at) for name, array in inputs.items()} for at in range(batch)]
+
+    def joined(name: str, shape: Shape) -> np.ndarray:
+        own = (*shape[:axis], -1, *shape[axis + 1 :])
+        return np.concatenate([item[name].reshape(own) for item in items], axis)
+
+    arrays = {spec.name: joined(spec.name, spec.shape) for spec in larger.inputs if spec.name in inputs}
+    results = larger.evaluate(arrays)
+    for at in (0, batch - 1):
+        for name, wanted in model.evaluate(items[at]).items():
+            got = np.split(results[name], batch, axis)[at].reshape(wanted.shape)
+            # The oracle sums floats in float64, in an order that depends on the shapes.
+            if not np.allclose(got, wanted, rtol=1e-6 if wanted.dtype.kind == "f" else 0, atol=1e-9):
+                raise Unsupported(f"{model._path} mixes the items of a batch, so it cannot have {batch}")
+    return larger, arrays
+
+
+def _tosa(graph: Graph, batch: int) -> Graph:
+    """The first axis of all that follows from the inputs grows."""
+    types, constants, grown, nodes = dict(graph.types), dict(graph.constants), set(graph.inputs), []
+    for node in graph.nodes:
+        if grown.intersection(node.inputs):
+            grown.update(node.outputs)
+            if at := _SHAPE_OPERANDS.get(node.op):
+                name, sizes = f"{node.outputs[0]} shape", constants[node.inputs[at]].copy()
+                sizes[0] = batch * graph.types[node.outputs[0]].shape[0]
+                types[name], constants[name] = types[node.inputs[at]], sizes
+                node = replace(node, inputs=(*node.inputs[:at], name))
+        nodes.append(node)
+    types |= {
+        name: replace(types[name], shape=(batch * types[name].shape[0], *types[name].shape[1:]))
+        for name in grown
+    }
+    return replace(graph, nodes=tuple(nodes), types=types, constants=constants)
+
+
+def _espresso(graph: Graph, batch: int) -> Graph:
+    """Every blob gets all five axes, (seq, n, k, h, w), and `n` is the batch."""
+
+    def grown(shape: Shape) -> Shape:
+        steps, items, *rest = (1,) * (5 - len(shape)) + shape
+        return (steps, batch * items, *rest)
+
+    types = {name: TensorType(grown(own.shape), own.dtype) for name, own in graph.types.items()}
+    constants = {
+        name: np.repeat(value.reshape((1,) * (5 - value.ndim) + value.shape), batch, 1)
+        for name, value in graph.constants.items()
+    }
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        moves_items = node.op == "transpose" and node.attributes["axes"][1] != 1
+        if node.op in ("copy", "reshape") or moves_items:
+            nodes += _reshaped_by_item(node, types)
+        elif node.op == "slice":
+            parts = tuple((part[0], range(batch), *part[2:]) for part in node.attributes["parts"])
+            nodes.append(replace(node, attributes={"parts": parts}))
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes), types=types, constants=constants)
+
+
+def _reshaped_by_item(node: Node, types: dict[str, TensorType]) -> list[Node]:
+    """With the batch outermost, each item's values stay together. It adds to `types`."""
+    source, result = node.inputs[0], node.outputs[0]
+    before, after = f"{result} before", f"{result} after"
+    for name, like in ((before, types[source]), (after, types[result])):
+        types[name] = replace(like, shape=tuple(like.shape[axis] for axis in _SWAP_STEPS_AND_BATCH))
+    swap = {"axes": _SWAP_STEPS_AND_BATCH}
+    return [
+        Node("transpose", node.name, (source,), (before,), swap),
+        Node("copy", node.name, (before,), (after,)),
+        Node("transpose", node.name, (after,), (result,), swap),
+    ]
