@@ -18,7 +18,9 @@ def test_sessions_after_a_fork(scenario, target):
         need_vulkan()
     program = [sys.executable, Path(__file__).with_name("fork_program.py"), scenario, target]
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    done = subprocess.run(program, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    # The validation layer has threads of its own, and hangs in the child of a fork.
+    variables = os.environ | {"PYTHONPATH": path, "VK_INSTANCE_LAYERS": ""}
+    done = subprocess.run(program, env=variables, capture_output=True, text=True)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
 
 
