@@ -19,6 +19,8 @@ from .devices import Device, context_of, immortal, open_device, vm_instance
 class Instance:
     """Hold `lock` to call a method, or to use `context` or `call`."""
 
+    call: HostCall | GpuCall | RecordedCall
+
     def __init__(self, parts: ArtifactParts, device: Device, threads: int) -> None:
         self._module, self.signature, self.build = parts.module, parts.signature, parts.build
         self.device, self.threads, self.on_host = device, threads, device.backend == "cpu"
