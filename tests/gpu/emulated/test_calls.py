@@ -120,7 +120,8 @@ def test_two_gpus(artifact, tmp_path):
     program = """
 import sys, numpy as np, lowerdeck
 from support.cuda import emulator
-first, second = (lowerdeck.Session(sys.argv[1], device=f"cuda:{n}") for n in range(2))
+# The last is made on the first GPU, after the second was opened.
+_, second, first = (lowerdeck.Session(sys.argv[1], device=f"cuda:{n}") for n in (0, 1, 0))
 x = np.int32([[0, 0, 0]])
 for session in (first, second, first, second):
     session.reset()
