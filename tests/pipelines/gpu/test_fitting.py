@@ -74,8 +74,8 @@ def test_without_float_controls_f16_is_rounded_before_the_device_can():
     g = GraphBuilder()
     g.output(g.op("CAST", g.input(np.concatenate([ties, np.nextafter(ties, np.inf)])), dtype="f16"))
     text = lowered_text(g.model(), "vulkan:generic")
-    (narrowed,) = re.findall(r"arith.truncf (%\w+)", text)
-    assert re.search(rf"{narrowed} = arith.bitcast .* i32 to f32", text)
+    narrowed = set(re.findall(r"arith.truncf (%\w+)", text))
+    assert narrowed and narrowed <= set(re.findall(r"(%\w+) = arith.bitcast \S+ : \S*i32>? to ", text))
     need_vulkan()
     if "float16" in devices_of("vulkan")[0].facts.gpu.features:
         (got,) = lowerdeck.Session(lowerdeck.compile(g.model(), "vulkan:generic")).run(g.arrays).values()
