@@ -81,7 +81,9 @@ def build(options: argparse.Namespace) -> int:
 
 
 def run(options: argparse.Namespace) -> int:
-    proof = Proof(options.report or options.folder / REPORT, options.seconds)
+    # A run that goes on from an earlier one must not write over its report.
+    name = f"report-from-{options.skip}.json" if options.skip else REPORT
+    proof = Proof(options.report or options.folder / name, options.seconds)
     proof.run(parts.parts_in(options.folder) or [options.folder], options.deadline, options.skip)
     print("\n".join(proof.summary()))
     return proof.status

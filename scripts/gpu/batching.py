@@ -6,11 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 import lowerdeck
-from lowerdeck.core.graph import Graph, Node, Shape, Signature, TensorType, Unsupported
+from lowerdeck.core.graph import DType, Graph, Node, Shape, Signature, TensorType, Unsupported
 
 Arrays = dict[str, np.ndarray]
-# The operand of each that holds the result's shape.
-_SHAPE_OPERANDS = {"RESHAPE": 1, "SLICE": 2}
 _SWAP_STEPS_AND_BATCH = (1, 0, 2, 3, 4)
 
 
@@ -45,21 +43,43 @@ def batched(
 
 
 def _tosa(graph: Graph, batch: int) -> Graph:
-    """The first axis of all that follows from the inputs grows."""
-    types, constants, grown, nodes = dict(graph.types), dict(graph.constants), set(graph.inputs), []
+    """The first axis of all that follows from the inputs grows, so that the items lie one after another."""
+    types, constants, grown = dict(graph.types), dict(graph.constants), set(graph.inputs)
+
+    def shape_operand(result: str, sizes: Shape) -> str:
+        name = f"{result} shape"
+        types[name], constants[name] = TensorType((len(sizes),), DType.SHAPE), np.array(sizes, np.int64)
+        return name
+
+    def reshape(node: Node, source: str, result: str) -> Node:
+        return Node("RESHAPE", node.name, (source, shape_operand(result, types[result].shape)), (result,))
+
+    def transposed_by_item(node: Node) -> list[Node]:
+        source, result = node.inputs[0], node.outputs[0]
+        before, after = f"{result} before", f"{result} after"
+        for name, like in ((before, graph.types[source]), (after, graph.types[result])):
+            types[name] = replace(like, shape=(batch, *like.shape))
+        perms = (0, *(axis + 1 for axis in node.attributes["perms"]))
+        inner = Node("TRANSPOSE", node.name, (before,), (after,), {"perms": perms})
+        return [reshape(node, source, before), inner, reshape(node, after, result)]
+
     for node in graph.nodes:
         if grown.intersection(node.inputs):
             grown.update(node.outputs)
-            if at := _SHAPE_OPERANDS.get(node.op):
-                name, sizes = f"{node.outputs[0]} shape", constants[node.inputs[at]].copy()
-                sizes[0] = batch * graph.types[node.outputs[0]].shape[0]
-                types[name], constants[name] = types[node.inputs[at]], sizes
-                node = replace(node, inputs=(*node.inputs[:at], name))
-        nodes.append(node)
-    types |= {
-        name: replace(types[name], shape=(batch * types[name].shape[0], *types[name].shape[1:]))
-        for name in grown
-    }
+    for name in grown:
+        first, *rest = types[name].shape
+        types[name] = replace(types[name], shape=(batch * first, *rest))
+    nodes = []
+    for node in graph.nodes:
+        is_grown = bool(grown.intersection(node.outputs))
+        if is_grown and node.op == "TRANSPOSE" and node.attributes["perms"][0]:
+            nodes += transposed_by_item(node)
+        elif is_grown and node.op in ("RESHAPE", "SLICE"):
+            # The last operand of each is its result's shape.
+            sizes = shape_operand(node.outputs[0], types[node.outputs[0]].shape)
+            nodes.append(replace(node, inputs=(*node.inputs[:-1], sizes)))
+        else:
+            nodes.append(node)
     return replace(graph, nodes=tuple(nodes), types=types, constants=constants)
 
 

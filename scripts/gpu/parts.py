@@ -17,8 +17,8 @@ PART_FORMAT, PART_MANIFEST = 1, "part.json"
 MOST_BYTES, MOST_SECONDS = 60 << 20, 9 * 60
 # Jobs' times are guesses, so a part is filled to this share of its time.
 _FILL = 0.75
-# Kept free for a wheel that could not be fetched. IREE 3.14's is about half of it.
-_WHEEL_BYTES = 16 << 20
+# Kept free for a wheel that could not be fetched. IREE 3.14's takes 15.1 MiB.
+_WHEEL_BYTES = 17 << 20
 _MANIFEST_BYTES = 1 << 16
 _PACKAGES = {
     "lowerdeck": "",

@@ -169,6 +169,6 @@ class Proof:
             if ours["case"] == peer["case"] and ours["verdict"] == "pass":
                 yield ours["target"] + (" (simulated)" if ours["is_simulated"] else ""), ours
         name = f"PyTorch on {peer.get('device')}, {peer.get('dtype')}"
-        name += "" if peer.get("is_same_work") else " (DIFFERENT WORK)"
+        name += {True: "", False: " (DIFFERENT WORK)", None: " (work not counted)"}[peer.get("is_same_work")]
         yield f"{name}, eager", peer
         yield f"{name}, CUDA graph", peer.get("cuda_graph", {})

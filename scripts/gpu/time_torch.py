@@ -42,15 +42,7 @@ def findings(job: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         network, inputs = twin(recipe)
         forward: Forward = network.to(device, dtype)
         inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
-        work, size = _work_of(recipe)
-        ours = parts_of(artifact).build.multiply_adds
-        is_same = abs(work - ours) <= _WORK_TOLERANCE * ours and size == artifact.outputs[0].type.size
-        yield {
-            "dtype": str(dtype),
-            "multiply_adds": work,
-            "lowerdeck_multiply_adds": ours,
-            "is_same_work": is_same,
-        }
+        yield {"dtype": str(dtype)}
     else:
         forward = WORKLOADS[case.name].in_torch(torch, device)
         inputs = [torch.from_numpy(x) for x in bundle.arrays(case.inputs, artifact.inputs).values()]
@@ -60,6 +52,10 @@ def findings(job: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         error = float(np.abs(result.reshape(wanted.shape) - wanted).max() / largest)
         yield {"dtype": str(torch.float32), "error": error, "is_same_work": error <= _TOLERANCE}
     yield _latencies(_eager_calls(forward, inputs, device), job["seconds"])
+    if recipe:
+        (work, size), ours = _work_of(recipe), parts_of(artifact).build.multiply_adds
+        is_same = abs(work - ours) <= _WORK_TOLERANCE * ours and size == artifact.outputs[0].type.size
+        yield {"multiply_adds": work, "lowerdeck_multiply_adds": ours, "is_same_work": is_same}
     if device == "cuda":
         yield {"cuda_graph": _latencies(_graph_calls(forward, inputs), job["seconds"])}
     yield {"verdict": "pass", "detail": ""}

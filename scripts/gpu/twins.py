@@ -93,7 +93,7 @@ class _AttentionBilstm(nn.Module):
         self.letters, self.words = nn.Embedding(54, 16), nn.Embedding(7643, 32)
         self.attention, self.lstm = (
             _Attention(160, 16),
-            nn.LSTM(160, 64, batch_first=True, bidirectional=True),
+            nn.LSTM(160, 64, 2, batch_first=True, bidirectional=True),
         )
 
     def forward(self, letters: torch.Tensor, words: torch.Tensor) -> torch.Tensor:

@@ -46,6 +46,15 @@ def test_the_report_grows_step_by_step_and_ends_at_the_deadline(tmp_path, monkey
     assert (proof.status, written["ok"], "--skip 2" in capsys.readouterr().out) == (3, False, True)
 
 
+def test_items_stay_apart_where_the_first_axis_moves():
+    graph = RandomGraph(0)
+    x = graph.op("TRANSPOSE", graph.op("RESHAPE", graph.tensor([1, 12], "i32"), [4, 3]), perms=[1, 0])
+    graph.output(graph.op("SLICE", x, [0, 1], [3, 2]))
+    larger, inputs = batching.batched(graph.model(), graph.arrays, 3)
+    ((x,), (y,)) = inputs.values(), larger.evaluate(inputs).values()
+    np.testing.assert_array_equal(y, x.reshape(3, 4, 3).mT[..., 1:3].reshape(9, 2))
+
+
 def test_a_larger_batch():
     model = lowerdeck.load(EXAMPLES / "quantised_conv.json")
     larger, inputs = batching.batched(model, random_inputs(model.inputs), 3)

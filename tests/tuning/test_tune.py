@@ -57,6 +57,7 @@ def outline(path):
     return replace(tuning, stages=stages)
 
 
+@pytest.mark.slow
 def test_a_model_here_and_a_bundle_without_the_compiler_give_the_same_file(bundle, tmp_path, lowerdeck_):
     model, here, there = (tmp_path / name for name in ("model.json", "here.json", "there.json"))
     graph = small()
