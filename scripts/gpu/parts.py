@@ -37,7 +37,7 @@ trap 'rm -rf "$runtime"' EXIT
 for wheel in "$part"/*.whl; do
     [ ! -f "$wheel" ] || "$python" -m zipfile -e "$wheel" "$runtime"
 done
-export PYTHONPATH="$part/code:$runtime${PYTHONPATH:+:$PYTHONPATH}" PYTHONDONTWRITEBYTECODE=1
+export PYTHONPATH="$part/code:$runtime${PYTHONPATH:+:$PYTHONPATH}"
 "$python" "$part/code/gpu_machine.py" run "$part" "$@"
 """
 

@@ -143,7 +143,10 @@ class Proof:
         peers = self._sections["pytorch"]
         if any(peer.get("is_same_work") is False for peer in peers):
             return 1
-        status = replay.exit_status([*ours, *(peer for peer in peers if peer["verdict"] != "pass")])
+        # PyTorch's passes do not make up for targets that had no device.
+        status = replay.exit_status(
+            [*ours, *(peer for peer in peers if peer["verdict"] != "pass" or not ours)]
+        )
         return status or (Unsupported.exit_status if self._not_reached else 0)
 
     def _write(self) -> None:
