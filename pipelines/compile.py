@@ -32,6 +32,7 @@ from .passes.add_destination_entry import add_destination_entry
 from .passes.choose_storage import choose_storage
 from .passes.expand_scatter import expand_scatter
 from .passes.fold_constants import fold_around_weights, fold_constants
+from .passes.hide_terms import hide_terms
 from .passes.isolate_segments import isolate_segments
 from .passes.lower_contractions import lower_contractions
 from .passes.lower_control_flow import lower_control_flow
@@ -93,7 +94,7 @@ def _cpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | Non
             else None
         ),
         **_LOWERING,
-        **_plain(choose_storage, isolate_segments),
+        **_plain(hide_terms, choose_storage, isolate_segments),
         "add-destination-entry": _if(isa and not (options.is_part or options.profile), add_destination_entry),
         "describe-artifact": describe_artifact,
     }

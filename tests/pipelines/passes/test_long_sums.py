@@ -73,3 +73,33 @@ def test_long_float_sums_do_not_drift(target, kernels):
     }
     for name, values in wanted.items():
         np.testing.assert_allclose(results[name].ravel(), values, rtol=5e-5, err_msg=name)
+
+
+def sums_of_constant_terms(count):
+    """Every result is `count`. The terms are constants, or become so when IREE folds them."""
+    g, zero = GraphBuilder(), np.float32([0])
+    unit = {"stride": [1, 1], "pad": [0] * 4, "acc_type": "f32"}
+
+    def ones(*shape):
+        return g.op("EXP", g.constant(np.zeros(shape, np.float32)))
+
+    image, taps = ones(1, count // 64, 64, 1), ones(count // 64, 64, 1, 1)
+    mean = g.op("AVG_POOL2D", image, zero, zero, kernel=[count // 64, 64], **unit)
+    x = g.input(np.arange(2 * count, dtype=np.int32).reshape(2, count))
+    for result in (
+        g.op("MUL", mean, np.full((1, 1, 1, 1), count, np.float32), np.int8([0])),
+        g.op("REDUCE_SUM", ones(2, count), axis=1),
+        g.op("REDUCE_SUM", g.op("ADD", g.op("SUB", x, x), np.int32([[1]])), axis=1),
+        g.op("MATMUL", ones(1, 1, count), ones(1, count, 1), zero, zero),
+        g.op("DEPTHWISE_CONV2D", image, taps, zero, zero, zero, dilation=[1, 1], **unit),
+    ):
+        g.output(result)
+    return g
+
+
+@pytest.mark.parametrize("count", [1024, 4096])
+@pytest.mark.parametrize("kernels", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_constant_term_counts_every_time(kernels, count):
+    g = sums_of_constant_terms(count)
+    results = lowerdeck.Session(lowerdeck.compile(g.model(), kernels=kernels)).run(g.arrays)
+    assert [array.flat[0] for array in results.values()] == [count] * 5

@@ -1,0 +1,48 @@
+"""IREE's CPU vectoriser takes a term that it has folded to a constant once for each vector, not each lane.
+
+So the mean of a tensor of ones would be 1/16. Terms that might fold come through a barrier instead.
+"""
+
+from iree.compiler import ir
+
+from ..ir import tensors
+from ..ir.constants import constant_value, is_constant, uniform_value
+from ..ir.nests import Nest, evaluate
+from ..ir.ops import Op, create, producer, rewrite, type_of, users
+
+_COUNTING = ("arith.addf", "arith.addi", "arith.mulf", "arith.muli")
+
+
+def hide_terms(module: ir.Module) -> None:
+    rewrite(module, {"linalg.generic": _hide})
+
+
+def _hide(op: Op) -> None:
+    nest = Nest(op)
+    if nest.terms == 1 or not any(user.name in _COUNTING for user in users(nest.block.arguments[-1])):
+        return
+    sources = [*(op.operands[at] for at in nest.read if _is_walked(nest, at)), *nest.gathered]
+    if not sources or any(map(_is_opaque, sources)):
+        return
+    source = min(sources, key=lambda value: type_of(value).size)
+    hidden = create("util.optimization_barrier", [source], [source.type]).result
+    for reader in (op.operation, *nest.body):
+        for at, operand in enumerate(reader.operands):
+            if operand == source:
+                reader.operands[at] = hidden
+
+
+def _is_walked(nest: Nest, operand: int) -> bool:
+    """Whether one result's terms come from several of its elements."""
+    last_term = [size - 1 if loop in nest.reduced else 0 for loop, size in enumerate(nest.sizes)]
+    return any(evaluate(e, last_term) != evaluate(e, [0] * len(last_term)) for e in nest.maps[operand])
+
+
+def _is_opaque(value: ir.Value) -> bool:
+    """Whether IREE must read it from memory anyway."""
+    if is_constant(value):
+        return uniform_value(constant_value(value)) is None
+    source = producer(value)
+    if source and source.name in tensors.RESHAPES:
+        return _is_opaque(source.operands[0])
+    return source is None or source.name == "flow.dispatch"
