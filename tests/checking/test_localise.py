@@ -12,8 +12,9 @@ from lowerdeck._checking.localise.parts import Cutter
 from lowerdeck._checking.localise.search import around, narrowest
 from lowerdeck._checking.report import report_data
 from lowerdeck._checking.reproducer import write_reproducer
-from lowerdeck.core.targets import CompileOptions
+from lowerdeck.core.targets import CompileOptions, Target
 from lowerdeck.pipelines.arithmetic.pointwise import RULES
+from support.compiling import resolve_target
 from support.devices import need_kernels
 from support.faults import run_reproducer
 from support.tosa_graphs import GraphBuilder
@@ -130,10 +131,11 @@ def test_a_fault_that_needs_fusion_is_found_by_cutting(faults, tmp_path):
 
 @pytest.mark.slow
 def test_rounding_that_grows_is_blamed_on_no_op(faults):
-    faults.flip("nudged", 3)
+    faults.flip("nudged", 0)
     g = GraphBuilder()
-    x = g.op("ADD", g.input(RANDOM.uniform(1, 2, 32).astype(np.float32)), np.float32([1000]), name="nudged")
-    g.output(g.op("SUB", x, np.float32([1000]), name="cancelling"))
+    values = np.random.default_rng(0).uniform(1, 2, 32).astype(np.float32)
+    x = g.op("ADD", g.input(values), np.float32([100_000]), name="nudged")
+    g.output(g.op("SUB", x, np.float32([100_000]), name="cancelling"))
     report = checked(g)
     assert (report.verdict, report.fault) == ("pass", None)
     for words in ("Rounding alone can do that", "2 ops were judged one by one", "that of SUB 'cancelling'"):
@@ -195,7 +197,8 @@ def test_reproducers_carry_every_kind_of_element(tmp_path, dtype):
     g.output(g.op("IDENTITY", a), g.op("IDENTITY", b))
     model, reproducer = g.model(), tmp_path / "bug"
     wanted = model.evaluate(g.arrays)
-    write_reproducer(reproducer, Fault("unknown", Trial(Part(model, g.arrays), wanted), ()), "cpu", {})
+    fault = Fault("unknown", Trial(Part(model, g.arrays), wanted), ())
+    write_reproducer(reproducer, fault, Target.parse(resolve_target("cpu")), CompileOptions())
     stock = run_reproducer(reproducer)
     assert stock.returncode == 0, stock.stdout + stock.stderr
     (reproducer / "expected_0.bin").write_bytes((reproducer / "expected_1.bin").read_bytes())

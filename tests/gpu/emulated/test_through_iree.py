@@ -1,6 +1,8 @@
 """Real artifacts, by way of IREE's CUDA driver."""
 
 import re
+import subprocess
+import sys
 import zipfile
 import zlib
 
@@ -46,14 +48,16 @@ def remove_barriers(path):
     path.write_bytes(data)
 
 
-def test_a_fault_in_a_kernel_reaches_the_caller(tagger, tmp_path, capfd):
+def test_a_fault_in_a_kernel_reaches_the_caller(tagger, tmp_path):
+    """In a process of its own, since the device stays failed, as a real one does."""
     artifact, inputs, _ = tagger
     artifact.save(path := tmp_path / "racy.vmfb")
     remove_barriers(path)
-    with pytest.raises(lowerdeck.Error, match="failed"):
-        lowerdeck.Session(path).run(inputs)
-    # IREE drops the cause, so it is only in what the emulator prints.
-    assert "shared-memory race" in capfd.readouterr().err
+    np.savez(tmp_path / "inputs.npz", **inputs)
+    run = [sys.executable, "-m", "lowerdeck", "run", path, "--inputs", tmp_path / "inputs.npz"]
+    finished = subprocess.run(run, capture_output=True, text=True, timeout=120)
+    assert finished.returncode == 4
+    assert "shared-memory race" in finished.stderr
 
 
 def test_irees_own_cuda_graphs(tagger, tmp_path):

@@ -8,8 +8,9 @@ import pytest
 import lowerdeck
 from lowerdeck.core.graph import LoadOptions
 from lowerdeck.importers import espresso
-from support.environment import EXAMPLES, missing, optional_module, sample, sample_names, script
-from support.tools import assert_near
+from support.devices import need_vulkan
+from support.environment import EXAMPLES, optional_module, sample, sample_names, script
+from support.tools import assert_near, assert_same
 
 WITH_ANSWERS = sample_names("espresso/*/expected.npz")
 WITH_SHAPES = sample_names("espresso/**/model.espresso.shape")
@@ -26,20 +27,29 @@ def _with_answers(name):
     )
 
 
-@pytest.mark.parametrize(
-    "target", ["numpy", pytest.param("cpu", marks=slow), pytest.param("vulkan", marks=slow)]
-)
 @pytest.mark.parametrize("name", WITH_ANSWERS)
-def test_known_answers(name, target):
+def test_the_oracle_gives_the_known_answers(name):
     model, inputs, expected = _with_answers(name)
     assert {spec.name: spec.shape for spec in model.outputs} == {
         key: array.shape for key, array in expected.items()
     }
-    try:
-        report = lowerdeck.check(model, target, inputs=inputs, expected=expected)
-    except lowerdeck.core.graph.NoDevice:
-        missing(f"a {target} device")
+    assert_same(model.evaluate(inputs), expected)
+
+
+@slow
+@pytest.mark.parametrize("name", WITH_ANSWERS)
+def test_check_passes_with_the_known_answers(name):
+    model, inputs, expected = _with_answers(name)
+    report = lowerdeck.check(model, inputs=inputs, expected=expected)
     assert report.ok, report
+
+
+@slow
+@pytest.mark.parametrize("name", WITH_ANSWERS)
+def test_vulkan_gives_the_known_answers(name):
+    need_vulkan()
+    model, inputs, expected = _with_answers(name)
+    assert_same(lowerdeck.Session(lowerdeck.compile(model, "vulkan")).run(inputs), expected)
 
 
 @pytest.mark.parametrize("name", WITH_SHAPES)
