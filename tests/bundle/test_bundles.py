@@ -35,6 +35,7 @@ def report_of(folder):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.mark.slow
 def test_replay_needs_no_more_than_the_runtime(tmp_path, lowerdeck_, monkeypatch):
     need_vulkan()
     assert lowerdeck_("bundle", MODEL, "--target=cpu", "--target=vulkan", "-o", tmp_path / "made").status == 0

@@ -42,6 +42,7 @@ def test_state_is_carried_and_expected_speaks_of_the_first_call():
     assert np.array_equal(model.evaluate(g.arrays)["y"], g.arrays["x"])
 
 
+@pytest.mark.slow
 def test_a_wrong_store_is_traced_to_the_call_that_made_it(faults, capsys, monkeypatch, tmp_path):
     faults.flip("stored", 4)
     path = delay_line().save(tmp_path / "g.json")

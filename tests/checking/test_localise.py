@@ -111,6 +111,7 @@ def test_saturated_outputs_are_not_trusted(faults):
     assert report.fault.headline == "SUB 'second' is wrong by itself"
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_fusion_is_found_by_cutting(faults, tmp_path):
     need_kernels()
     faults.when_fused("scaled", 0.01)

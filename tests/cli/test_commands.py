@@ -115,6 +115,7 @@ def test_devices_lists_the_cpu(cli):
     assert json.loads(cli("devices", "--json").out)["devices"][0]["target"].startswith("cpu:")
 
 
+@pytest.mark.slow
 def test_crosscheck_prints_one_table_for_a_folder(tmp_path):
     script = [sys.executable, ROOT / "scripts" / "crosscheck.py", EXAMPLES]
     finished = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)

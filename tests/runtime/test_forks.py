@@ -12,7 +12,10 @@ from support.devices import need_vulkan
 from support.environment import ROOT
 
 
-@pytest.mark.parametrize(("scenario", "target"), [("idle", "cpu"), ("busy", "cpu"), ("idle", "vulkan")])
+@pytest.mark.parametrize(
+    ("scenario", "target"),
+    [("idle", "cpu"), ("busy", "cpu"), pytest.param("idle", "vulkan", marks=pytest.mark.slow)],
+)
 def test_sessions_after_a_fork(scenario, target):
     if target == "vulkan":
         need_vulkan()

@@ -33,7 +33,7 @@ def assert_equals_oracle(graph, target="cpu", kernels=True, threads=(1,)):
 
 
 @FAMILIES
-@seeds(3, 8)
+@seeds(1, 10)
 def test_tuned_path(family, seed):
     assert_equals_oracle(family(seed), threads=(1, 3))
 

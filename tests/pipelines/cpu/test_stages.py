@@ -67,6 +67,7 @@ def test_the_arena_reuses_bytes_only_after_their_last_reader():
     assert lowerdeck.check(graph.model()).ok
 
 
+@pytest.mark.slow
 def test_a_dispatch_ends_where_a_portable_op_needs_its_result_or_a_stage_is_long():
     graph, values = layers(8, 16, 16, 2048, 2048, 16)
     product = graph.op("REDUCE_PRODUCT", values[-1], axis=2)
