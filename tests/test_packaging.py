@@ -13,7 +13,7 @@ from support.devices import need_tool
 from support.environment import EXAMPLES, ROOT
 
 pytestmark = pytest.mark.slow
-FOLDERS = ("graph", "importers", "oracle", "pipelines", "runtime", "lowerdeck")
+FOLDERS = ("core", "importers", "oracle", "pipelines", "runtime", "lowerdeck")
 
 
 def pip(*arguments):

@@ -1,12 +1,13 @@
 """Khronos's validation layer, on every Vulkan instance of a test run, those of child processes included.
 
-`LOWERDECK_VULKAN_LAYERS` names the prefix in which the layer is installed. Any message fails the test.
+`LOWERDECK_VULKAN_LAYERS` names the prefix in which the layer is installed. A message fails the test.
 """
 
 import ctypes
 import fcntl
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -21,6 +22,8 @@ khronos_validation.validate_sync = true
 khronos_validation.check_shaders_caching = false
 khronos_validation.log_filename = {log}
 """
+# It comes and goes with timing, and lowerdeck has no hold on it. See docs/targets.md.
+_IREES_RACE = "THREADING ERROR : object of type VkCommandPool"
 _BANNER = b"Validation Layer Info - Logging validation error to "
 # The most that Linux allows by default. The layer gives each message ten times at most, so this never fills.
 _PIPE_BYTES = 1 << 20
@@ -58,19 +61,26 @@ class Validation:
         os.environ["VK_INSTANCE_LAYERS"] = manifest["layer"]["name"]
         os.environ["VK_LAYER_PATH"] = os.environ["VK_LAYER_SETTINGS_PATH"] = str(folder)
 
-    def _check(self):
+    def _check(self, has_failed=False):
         try:
-            messages = os.read(self._log, _PIPE_BYTES).decode(errors="replace")
+            log = os.read(self._log, _PIPE_BYTES).decode(errors="replace")
         except BlockingIOError:
             return
-        pytest.fail(f"Vulkan's validation layer says:\n{messages[:4000]}", pytrace=False)
+        messages = filter(str.strip, re.split(r"(?m)^(?=Validation )", log))
+        if not all(_IREES_RACE in message for message in messages):
+            pytest.fail(f"Vulkan's validation layer says:\n{log[:4000]}", pytrace=False)
+        if not has_failed:
+            pytest.xfail("two threads of IREE's Vulkan driver used one command pool at once")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self):
         try:
-            return (yield)
-        finally:
-            self._check()
+            result = yield
+        except BaseException:
+            self._check(has_failed=True)
+            raise
+        self._check()
+        return result
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self):
