@@ -45,6 +45,7 @@ def test_stock_iree_run_module_runs_the_artifact(case, tmp_path):
     assert_same(run_with_stock_tool(lowerdeck.compile(model), inputs, tmp_path), expected)
 
 
+@pytest.mark.slow
 def test_ptxas_assembles_the_cuda_artifact(case, tmp_path):
     ptxas = need_tool("ptxas")
     lowerdeck.compile(case[0], "cuda:sm_80").save(tmp_path / "cuda.vmfb")

@@ -206,6 +206,7 @@ def test_reproducers_carry_every_kind_of_element(tmp_path, dtype):
     assert run_reproducer(reproducer).returncode != 0
 
 
+@pytest.mark.slow
 def test_a_compiler_failure_is_cut_down_to_its_op(faults, tmp_path):
     faults.upset_iree("second")
     g, x = chain()

@@ -44,6 +44,7 @@ def conformance(*arguments):
     return done.returncode, len(tests), [test["test"] for test in tests if test["status"] != "pass"]
 
 
+@pytest.mark.slow
 def test_verdicts_junit_and_resumption(suite, tmp_path):
     options = [
         suite,

@@ -24,7 +24,8 @@ def python_on_emulator(options, *arguments):
     return finished
 
 
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("marks", ["not slow", "slow"])
 def test_the_emulated_tests(marks):
     output = python_on_emulator([], "-m", "pytest", "-q", "--tb=short", "-m", marks, EMULATED_TESTS).stdout
     if skips := re.findall(r"^SKIPPED.*", output, re.M):

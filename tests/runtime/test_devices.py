@@ -236,6 +236,7 @@ def test_the_probe_agrees_with_vulkaninfo():
         assert (facts.gpu.subgroup, facts.gpu.requests_subgroup) == (facts.subgroup, False)
 
 
+@pytest.mark.slow
 def test_lavapipe_is_closed_after_its_last_array(tmp_path):
     need_vulkan()
     if devices_of("vulkan")[0].facts.type != "software":

@@ -39,7 +39,7 @@ def test_tuned_path(family, seed):
 
 
 @FAMILIES
-@seeds(1, 2)
+@seeds(0, 3)
 def test_portable_path(family, seed):
     assert_equals_oracle(family(seed, each=2), kernels=False)
 
@@ -53,6 +53,7 @@ def test_vulkan(family, seed):
 
 @FAMILIES
 @pytest.mark.parametrize("level", ISAS)
+@pytest.mark.slow
 def test_each_instruction_set_natively_or_emulated(family, level, monkeypatch):
     target = f"cpu:{level}"
     if missing_cpu_features(level):

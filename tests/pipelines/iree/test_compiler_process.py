@@ -36,6 +36,7 @@ def read(pipe):
 @pytest.mark.parametrize(
     ("ending", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGKILL, -9), (None, 4)]
 )
+@pytest.mark.slow
 def test_nothing_is_left_behind(tmp_path, ending, status):
     compiler, alive, scratch = (tmp_path / name for name in ("compiler", "alive", "scratch"))
     compiler.write_text(STUCK_COMPILER)

@@ -93,6 +93,7 @@ def test_only_ops_that_sum_floats_lack_a_rule():
     assert lacking == {"FFT2D", "RFFT2D", "REDUCE_PRODUCT", "IDENTITY"}
 
 
+@pytest.mark.slow
 def test_folding_gives_the_bits_of_the_compiled_code():
     folded, running = GraphBuilder(), GraphBuilder()
     every_op(folded, folded.constant)
