@@ -10,6 +10,7 @@ from ...core.system.processes import ToolSandbox
 from ...core.targets import BuildInfo, CompileOptions
 from .flags import PART_FLAGS
 from .float_controls import add_float_controls
+from .queued_transfers import serialise_transfers
 from .recording import add_recording_entry
 from .reflection import describe_artifact, read_reflection
 from .run import IreeJob, single_threaded_context
@@ -49,3 +50,5 @@ def _edit(module: ir.Module) -> None:
         if has_floats and target.gpu.has_float_controls:
             describe_artifact(module, replace(build, extras=(*build.extras, "float-controls")))
     add_recording_entry(module, target.backend)
+    if target.backend == "vulkan":
+        serialise_transfers(module)

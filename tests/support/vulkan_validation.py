@@ -7,7 +7,6 @@ import ctypes
 import fcntl
 import json
 import os
-import re
 import tempfile
 from pathlib import Path
 
@@ -22,8 +21,6 @@ khronos_validation.validate_sync = true
 khronos_validation.check_shaders_caching = false
 khronos_validation.log_filename = {log}
 """
-# It comes and goes with timing, and lowerdeck has no hold on it. See docs/targets.md.
-_IREES_RACE = "THREADING ERROR : object of type VkCommandPool"
 _BANNER = b"Validation Layer Info - Logging validation error to "
 # The most that Linux allows by default. The layer gives each message ten times at most, so this never fills.
 _PIPE_BYTES = 1 << 20
@@ -61,26 +58,19 @@ class Validation:
         os.environ["VK_INSTANCE_LAYERS"] = manifest["layer"]["name"]
         os.environ["VK_LAYER_PATH"] = os.environ["VK_LAYER_SETTINGS_PATH"] = str(folder)
 
-    def _check(self, has_failed=False):
+    def _check(self):
         try:
             log = os.read(self._log, _PIPE_BYTES).decode(errors="replace")
         except BlockingIOError:
             return
-        messages = filter(str.strip, re.split(r"(?m)^(?=Validation )", log))
-        if not all(_IREES_RACE in message for message in messages):
-            pytest.fail(f"Vulkan's validation layer says:\n{log[:4000]}", pytrace=False)
-        if not has_failed:
-            pytest.xfail("two threads of IREE's Vulkan driver used one command pool at once")
+        pytest.fail(f"Vulkan's validation layer says:\n{log[:4000]}", pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self):
         try:
-            result = yield
-        except BaseException:
-            self._check(has_failed=True)
-            raise
-        self._check()
-        return result
+            return (yield)
+        finally:
+            self._check()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self):
