@@ -86,10 +86,10 @@ def _is_same_code(first: Target, second: Target) -> bool:
 
 def stages_of(model: Model, target: Target, options: CompileOptions) -> list["StageOutline"]:
     module = model._emit()
-    from .pipelines.compile import gpu_stages
+    from .pipelines.compile import survey_stages
 
     with blaming(model._path):
-        return gpu_stages(module, target, options.for_target(target))
+        return survey_stages(module, target, options.for_target(target))
 
 
 def compile_with(model: Model, targets: Sequence[Target], options: CompileOptions) -> Artifact:

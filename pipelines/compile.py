@@ -181,12 +181,14 @@ def _verifier_flags(module: ir.Module, target: Target, options: CompileOptions) 
     return ["--verify=false"] if all(op.name in _KERNEL_PLUMBING for op in operations(main)) else []
 
 
-def lower(module: ir.Module, target: Target, options: CompileOptions) -> None:
-    """In place."""
+def lower(module: ir.Module, target: Target, options: CompileOptions, before: str | None = None) -> None:
+    """In place. It stops at the pass named `before`."""
     with module.context, module.operation.location:
         _dump(module, options.dump_ir, "00-imported")
         build = initial_build(module, target, options)
         for number, (name, run) in enumerate(passes_for(target, options).items(), 1):
+            if name == before:
+                return
             try:
                 build = run(module, build) or build
                 _dump(module, options.dump_ir, f"{number:02}-{name}")
@@ -195,15 +197,11 @@ def lower(module: ir.Module, target: Target, options: CompileOptions) -> None:
                 raise BackendError(f"pass {name} made invalid IR: {str(error)[:2000]}") from None
 
 
-def gpu_stages(module: ir.Module, target: Target, options: CompileOptions) -> list[StageOutline]:
-    """Those that compiling would make. It changes the module."""
+def survey_stages(module: ir.Module, target: Target, options: CompileOptions) -> list[StageOutline]:
+    """Those that compiling for a GPU would make. It changes the module."""
     assert target.gpu and options.kernels
+    lower(module, target, options, before="generate-kernels")
     with module.context, module.operation.location:
-        build = initial_build(module, target, options)
-        for name, run in passes_for(target, options).items():
-            if name == "generate-kernels":
-                break
-            run(module, build)
         return outline_stages(module, target.gpu, options.precision == "reduced")
 
 

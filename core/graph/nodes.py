@@ -12,10 +12,9 @@ from .dtypes import DType
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class TensorType:
+@dataclass(frozen=True, eq=False)
+class Shaped:
     shape: Shape
-    dtype: DType
 
     @property
     def rank(self) -> int:
@@ -24,6 +23,11 @@ class TensorType:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class TensorType(Shaped):
+    dtype: DType
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"

@@ -11,7 +11,7 @@ from ...core.graph import DType
 from ..ir.constants import constant_value
 from ..ir.control import ceil_div, strides_of
 from ..ir.ops import Op, producer, type_of
-from .fusion import KERNEL_DTYPES
+from .fusion import KERNEL_DTYPES, Group
 from .weights import NARROW_TYPES, Weights, weights_of
 from .windows import Axis, padding_is_wasteful, window_axes
 
@@ -144,6 +144,25 @@ class Contraction:
             return None
         reach = self.largest_sum
         return int(self.bias.min()) - reach, int(self.bias.max()) + reach
+
+
+@dataclass(frozen=True)
+class Fused:
+    """The ops that a kernel is asked to compute, on any back end."""
+
+    group: Group
+    # The head, if it is a convolution or MATMUL.
+    contraction: Contraction | None
+
+    @property
+    def op(self) -> Op:
+        """The heaviest, after which the stage is named."""
+        return self.group.head or self.group.root
+
+    @property
+    def conv(self) -> Contraction:
+        assert self.contraction is not None
+        return self.contraction
 
 
 def describe(op: Op) -> Contraction | None:

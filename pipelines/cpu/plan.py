@@ -37,7 +37,7 @@ class _Planner:
     def _work(self, group: Group) -> Work:
         if group.head and group.head not in self._contractions:
             self._contractions[group.head] = describe(group.head)
-        return Work(self._machine, group, self._contractions[group.head] if group.head else None)
+        return Work(group, self._contractions[group.head] if group.head else None, self._machine)
 
     def _candidates(self, work: Work) -> dict[str, Kernel]:
         """They all fuse as the first does, since the group is formed before one of them is chosen."""

@@ -7,8 +7,8 @@ from typing import TypeAlias
 from iree.compiler import ir
 
 from ...core.graph import TensorType
-from ..analysis.contractions import Contraction
-from ..analysis.fusion import Fusion, Group
+from ..analysis.contractions import Fused
+from ..analysis.fusion import Fusion
 from ..ir.ops import Op, type_of
 from .frame import Frame
 from .isa import FLOAT_DOT, Dot, Isa
@@ -23,23 +23,8 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Work:
-    """The ops that a kernel is asked to compute."""
-
+class Work(Fused):
     machine: Machine
-    group: Group
-    # The head, if it is a convolution or MATMUL.
-    contraction: Contraction | None = None
-
-    @property
-    def op(self) -> Op:
-        """The heaviest, after which the stage is named."""
-        return self.group.head or self.group.root
-
-    @property
-    def conv(self) -> Contraction:
-        assert self.contraction is not None
-        return self.contraction
 
     @property
     def is_depthwise(self) -> bool:

@@ -27,9 +27,8 @@ def plan(block: ir.Block, gpu: Gpu, is_reduced: bool = False) -> list[Stage]:
     def head_of(op: Op) -> Head | None:
         if (contraction := describe(op)) is None:
             return None
-        plain = Work(
-            gpu, Group(op, op.output.size, op.output.shape[-1], head=op), None, contraction, is_reduced
-        )
+        alone = Group(op, op.output.size, op.output.shape[-1], head=op)
+        plain = Work(alone, contraction, gpu, is_reduced=is_reduced)
         attention = match_attention(op)
         for work in [replace(plain, attention=attention, contraction=None), plain] if attention else [plain]:
             if _stage(work, ()):
@@ -39,7 +38,7 @@ def plan(block: ir.Block, gpu: Gpu, is_reduced: bool = False) -> list[Stage]:
 
     fuser, stages = Fuser(block, head_of), []
     for group in fuser.groups():
-        work = replace(heads[group.head], group=group) if group.head else Work(gpu, group)
+        work = replace(heads[group.head], group=group) if group.head else Work(group, None, gpu)
         head = work.attention or work.contraction
         operands = head.operands if head else None
         inputs = fuser.inputs(group, operands)

@@ -7,34 +7,19 @@ from iree.compiler import ir
 
 from ...core.targets.gpus import Gpu
 from ..analysis.attention import Attention
-from ..analysis.contractions import Contraction
-from ..analysis.fusion import Group
+from ..analysis.contractions import Fused
 from ..ir.ops import Op, type_of
 from .shader import Shader, Shaders
 from .tiling import Tile
 
 
 @dataclass(frozen=True)
-class Work:
-    """The ops that a kernel is asked to compute."""
-
+class Work(Fused):
     gpu: Gpu
-    group: Group
-    # What the head is, if there is one: the product that ends an attention, or any other contraction.
+    # Where the head is the product that ends an attention, there is no `contraction`.
     attention: Attention | None = None
-    contraction: Contraction | None = None
     # Whether f32 products may round their factors to TF32.
     is_reduced: bool = False
-
-    @property
-    def op(self) -> Op:
-        """The heaviest, after which the stage is named."""
-        return self.group.head or self.group.root
-
-    @property
-    def conv(self) -> Contraction:
-        assert self.contraction is not None
-        return self.contraction
 
     @property
     def ops(self) -> list[Op]:

@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from lowerdeck import _compile
 from lowerdeck.core.targets import CompileOptions, Target, names_of, parse_targets
-from lowerdeck.pipelines.compile import initial_build, passes_for
+from lowerdeck.pipelines.compile import initial_build, lower
 from lowerdeck.pipelines.composites import cpu_kernels
 from lowerdeck.pipelines.cpu.isa import ISAS
 from lowerdeck.pipelines.cpu.plan import plan
@@ -31,11 +31,8 @@ def lowered_text(model, target, **options):
 def prepared(model, target):
     """The module as a planner gets it."""
     module = model._emit()
-    with module.context, module.operation.location:
-        for name, run in passes_for(Target.parse(target), CompileOptions()).items():
-            if name == "generate-kernels":
-                return module
-            run(module, None)
+    lower(module, Target.parse(target), CompileOptions(), before="generate-kernels")
+    return module
 
 
 def plan_of(module, level):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ....core.graph import InvalidModel, Shape, Unsupported
 from ....core.graph.errors import blaming
+from ....core.graph.nodes import Shaped
 from ....core.system.limits import ELEMENTS
 from ..read.axes import MAX_RANK, check_shape, five_axes, with_rank
 from ..read.source import Entry, Recorded, is_number
@@ -29,18 +30,9 @@ class ShapesUnknown(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Blob:
-    shape: Shape
+class Blob(Shaped):
     # The contents, where they are small and known before the network runs: a computed shape, for one.
     value: np.ndarray | None = None
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def dims(self) -> Shape:
