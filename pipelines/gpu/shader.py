@@ -96,6 +96,11 @@ class Shader:
         with self.body() as (group, thread):
             yield thread_index(group.at_most(groups - 1)), thread_index(thread)
 
+    def forbid_spills(self) -> None:
+        """Left to itself, NVIDIA's assembler may spill registers to fit more blocks on a multiprocessor."""
+        if self.gpu.ptx:
+            self._executable.annotate("nvvm.minctasm", "1 : i32")
+
     def barrier(self) -> None:
         """Every thread of the group must come here."""
         gpu.barrier()

@@ -76,6 +76,9 @@ class Executable:
         self._zero = zero.result
         self.declarations, self.body = ir.InsertionPoint(marker), ir.InsertionPoint(end)
 
+    def annotate(self, name: str, value: str) -> None:
+        self._function.attributes[name] = ir.Attribute.parse(value)
+
     def workgroup_id(self, axis: int = 0) -> Num:
         dimension = ir.IntegerAttr.get(ir.IndexType.get(), axis)
         return emit("stream.dispatch.workgroup.id", [], "index", None, dimension=dimension)

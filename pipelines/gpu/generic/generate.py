@@ -44,6 +44,8 @@ def _build(shaders: Shaders, plan: Plan, dispatch: Dispatch, tuned: bool) -> Sha
     shader = Shader(
         shaders, "reduce" if dispatch.reductions else "map", ceil_div(count, per_group), launch.threads
     )
+    if dispatch.reductions:
+        shader.forbid_spills()
     with shader.body() as (group, thread):
         team = ReductionGroup(launch.team, thread // per_group if launch.team > 1 else 0, thread, per_group)
         number = group * per_group + (thread % per_group if launch.team > 1 else thread)

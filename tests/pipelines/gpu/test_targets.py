@@ -84,3 +84,11 @@ def test_f16_reaches_cudas_tensor_cores(build):
     g = GraphBuilder()
     g.output(build(g))
     assert b"mma.sync" in b"".join(shaders.ptx_of(assert_valid(g.model(), "cuda:sm_80")))
+
+
+def test_a_generic_reduction_may_take_the_registers_that_it_needs():
+    """Without the directive, `ptxas` held such kernels of Arm's suite to 32 registers, and spilled."""
+    g = GraphBuilder()
+    g.output(g.op("REDUCE_PRODUCT", g.input(values((40, 9), np.float32)), axis=0))
+    (ptx,) = shaders.ptx_of(assert_valid(g.model(), "cuda:sm_80"))
+    assert b".minnctapersm 1" in ptx
