@@ -25,7 +25,9 @@ test-floors:
 lint: $(VENV)/.dev
 	scripts/lint.sh
 
+# OpenVINO's one other dependency is its telemetry, so it is in no extra.
 benchmark: $(VENV)/.dev
+	$(BIN)/pip install -q -c constraints.txt --no-deps openvino
 	$(BIN)/python scripts/bench/benchmark.py
 
 clean:

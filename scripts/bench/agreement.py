@@ -12,6 +12,9 @@ _FLOAT_SHARE = 1e-4
 # 9% of their spread, and changes under 1% of a segmentation's classes.
 _PEER_SPREAD_SHARE = 0.15
 _PEER_CLASS_SHARE = 0.02
+# Two quantisations of one network have other scales and other errors. Those of MiniLM correlate at 0.86, and
+# unrelated results near 0.
+_LEAST_CORRELATION = 0.8
 
 
 def agrees(results: Arrays, expected: Arrays) -> bool:
@@ -19,11 +22,19 @@ def agrees(results: Arrays, expected: Arrays) -> bool:
     return bool(results) and all(_is_same(result, expected[name]) for name, result in results.items())
 
 
-def peer_agrees(results: Iterable[np.ndarray], specs: Sequence[TensorSpec], expected: Arrays) -> bool:
+def peer_agrees(
+    results: Iterable[np.ndarray], specs: Sequence[TensorSpec], expected: Arrays, is_requantised: bool = False
+) -> bool:
     """Whether another runtime, whose results come in order, has done the same work."""
-    results = list(results)
+    results, is_like = list(results), _correlates if is_requantised else _is_near
     return len(results) == len(specs) and all(
-        _is_near(result, expected[spec.name]) for result, spec in zip(results, specs)
+        is_like(result, expected[spec.name]) for result, spec in zip(results, specs)
+    )
+
+
+def _correlates(result: np.ndarray, wanted: np.ndarray) -> bool:
+    return (
+        result.size == wanted.size and np.corrcoef(result.ravel(), wanted.ravel())[0, 1] >= _LEAST_CORRELATION
     )
 
 

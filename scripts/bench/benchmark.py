@@ -1,13 +1,12 @@
 #!/usr/bin/env python3
-"""lowerdeck beside stock IREE and the peer runtime, interleaved in one run, from numpy in to numpy out.
+"""lowerdeck beside the fastest peer runtime, interleaved in one run, from numpy in to numpy out.
 
-Needs the `peers` extra, and a folder of samples for all but the single convolution. docs/performance.md
-holds the figures.
+docs/performance.md says what it needs, and holds the figures.
 """
 
 import argparse
-import math
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -15,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from agreement import agrees, peer_agrees
-from cases import Case, all_cases
-from peers import fma_peak, peak_memory, stock_iree
+from cases import Case, all_sets
+from peaks import bandwidth, multiply_add_peak
+from peers import peak_memory, stock_iree
 
 import lowerdeck
 from lowerdeck._bench.timing import measure
@@ -24,42 +24,65 @@ from lowerdeck._cli.output import print_table
 from lowerdeck._compile import compile_with
 from lowerdeck.core.targets import CompileOptions, Target
 from lowerdeck.runtime.artifact import parts_of
+from lowerdeck.runtime.devices import devices_of
+
+_COLUMNS = [
+    "case",
+    "ours µs",
+    "best peer",
+    "µs",
+    "ratio",
+    "stock IREE",
+    "GMAC/s",
+    "of peak",
+    "of bandwidth",
+    "result",
+]
+_OURS = "lowerdeck"
 
 
 def _is_right(case: Case, contestant: str, results: Any) -> bool:
-    if contestant == "peer":
-        return peer_agrees(results, case.model.outputs, case.expected)
+    if contestant in case.peers:
+        return peer_agrees(results, case.model.outputs, case.expected, case.is_requantised)
     return agrees(results, case.expected)
 
 
-def _latency_row(
-    case: Case, options: argparse.Namespace, peak: float
-) -> tuple[list[str], float | None, bool]:
+def _shares(case: Case, multiply_adds: int, seconds: float) -> list[str]:
+    """Of the peak for the model's arithmetic, and of the rate of reading its weights if that binds."""
+    graph = case.model._network.graph
+    products = [node for node in graph.nodes if "CONV" in node.op or node.op == "MATMUL"]
+    is_int8 = any(graph.types[node.inputs[0]].dtype.is_integer for node in products)
+    arithmetic = multiply_adds / seconds / multiply_add_peak(is_int8)
+    size = sum(array.nbytes for array in graph.constants.values())
+    memory = size / seconds / bandwidth(size) if size else 0
+    return [f"{arithmetic:.0%}", f"{memory:.0%}" if memory > arithmetic else "-"]
+
+
+def _latency_row(case: Case, options: argparse.Namespace) -> tuple[list[str], float | None, bool]:
+    """The cells after the name, the speed against the best peer, and whether the row can be trusted."""
     artifact = lowerdeck.compile(case.model)
     session = lowerdeck.Session(artifact, threads=options.threads)
-    calls: dict[str, Callable[[], Any]] = {"ours": lambda: session.run(case.inputs)}
-    if case.peer:
-        calls["peer"] = case.peer(options.threads)
+    calls: dict[str, Callable[[], Any]] = {_OURS: lambda: session.run(case.inputs)}
+    calls |= {name: peer(options.threads) for name, peer in case.peers.items()}
     if not options.no_stock:
         for name, (stock, _) in stock_iree(case.model, options.threads).items():
             calls[name] = lambda stock=stock: stock.run(case.inputs)  # type: ignore[misc]
     times = {name: latency.median for name, latency in measure(calls, options.seconds * len(calls)).items()}
     wrong = [name for name, call in calls.items() if not _is_right(case, name, call())]
-    ours = times.pop("ours")
+    ours = times.pop(_OURS)
     # A wrong result's time is no measure.
-    times = {name: seconds for name, seconds in times.items() if name not in wrong}
-    peer = times.pop("peer", None)
-    fastest_stock = min(times.values(), default=None)
-    gmacs = parts_of(artifact).build.multiply_adds / ours / 1e9
+    right = sorted((seconds, name) for name, seconds in times.items() if name not in wrong)
+    peer, peer_name = next((entry for entry in right if entry[1] in case.peers), (None, "-"))
+    stock_seconds = next((seconds for seconds, name in right if name not in case.peers), None)
+    work = parts_of(artifact).build.multiply_adds
+    row = [f"{ours * 1e6:,.1f}", peer_name, f"{peer * 1e6:,.1f}" if peer else "-"]
+    row += [f"{other / ours:.2f}x" if other else "-" for other in (peer, stock_seconds)]
+    row += [f"{work / ours / 1e9:.1f}", *_shares(case, work, ours * options.threads)]
     verdict = f"mismatch: {'; '.join(wrong)}" if wrong else "pass"
-    row = [case.name, f"{ours * 1e6:,.1f}", case.peer_name]
-    for other in (peer, fastest_stock):
-        row += [f"{other * 1e6:,.1f}", f"{other / ours:.2f}x"] if other else ["-", "-"]
-    row += [f"{gmacs:.1f}", f"{gmacs / peak / options.threads:.0%}", verdict]
-    return row, peer / ours if peer else None, not wrong
+    return [*row, verdict], peer / ours if peer and _OURS not in wrong else None, not wrong
 
 
-def _print_costs(case: Case) -> None:
+def _print_costs(name: str, case: Case, with_stock: bool) -> None:
     def seconds(call: Callable[[], object]) -> float:
         start = time.perf_counter()
         call()
@@ -70,11 +93,10 @@ def _print_costs(case: Case) -> None:
     )
     artifact = lowerdeck.compile(case.model)
     cached = seconds(lambda: lowerdeck.compile(lowerdeck.load(case.path)))
-    stock = {name: spent for name, (_, spent) in stock_iree(case.model, 1).items()}
-    print(f"{case.name}: compile {cold:.1f} s cold, {cached:.2f} s cached")
-    for name, spent in stock.items():
-        print(f"  {name}: {spent:.1f} s, so a cold compile takes {cold / spent:.2f} of its time")
-    if case.peer_name == "LiteRT":
+    print(f"{name}: compile {cold:.1f} s cold, {cached:.2f} s cached")
+    for flags, (_, spent) in stock_iree(case.model, 1).items() if with_stock else ():
+        print(f"  {flags}: {spent:.1f} s, so a cold compile takes {cold / spent:.2f} of its time")
+    if "LiteRT" in case.peers:
         ours, theirs = peak_memory(artifact, case.path.with_suffix(".tflite"))
         print(f"  peak memory {ours / 1e6:.0f} MB, LiteRT's {theirs / 1e6:.0f} MB: {ours / theirs:.2f}x")
 
@@ -83,37 +105,33 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="run only the cases whose name contains one of these")
     parser.add_argument("--samples", type=Path, default=os.environ.get("LOWERDECK_SAMPLES"))
+    parser.add_argument("--exports", type=Path, metavar="DIR", help="PyTorch's models, each in its folder")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each contestant in each case")
     parser.add_argument("--no-stock", action="store_true", help="leave out stock IREE, which compiles slowly")
     parser.add_argument("--costs", action="store_true", help="measure compile time and memory, not latency")
     options = parser.parse_args()
-    cases = [make() for name, make in all_cases(options.samples).items() if _is_chosen(name, options.names)]
-    if not cases:
-        parser.error("no case has such a name; all but one need --samples or LOWERDECK_SAMPLES")
-    if options.costs:
-        for case in cases:
-            _print_costs(case)
-        return 0
-    peak = fma_peak()
-    rows, ratios, verdicts = zip(*(_latency_row(case, options, peak) for case in cases))
-    print(f"threads: {options.threads}; one core's f32 FMA peak: {peak:.1f} GMAC/s; median latencies")
-    columns = [
-        "case",
-        "ours µs",
-        "peer",
-        "µs",
-        "ratio",
-        "stock IREE µs",
-        "ratio",
-        "GMAC/s",
-        "of peak",
-        "result",
+    cases = [
+        (title, name, make)
+        for title, members in all_sets(options.samples, options.exports).items()
+        for name, make in members.items()
+        if _is_chosen(name, options.names)
     ]
-    print_table(columns, rows)
-    against_litert = [ratio for case, ratio in zip(cases, ratios) if ratio and case.peer_name == "LiteRT"]
-    if against_litert:
-        print(f"geometric mean against LiteRT: {math.prod(against_litert) ** (1 / len(against_litert)):.2f}x")
+    if not cases:
+        parser.error("no case has such a name; all but one need --samples, LOWERDECK_SAMPLES or --exports")
+    if options.costs:
+        for _, name, make in cases:
+            _print_costs(name, make(), not options.no_stock)
+        return 0
+    rows, ratios, verdicts = zip(*(_latency_row(make(), options) for _, _, make in cases))
+    peaks = f"{multiply_add_peak(False) / 1e9:.0f} GMAC/s in f32, {multiply_add_peak(True) / 1e9:.0f} in int8"
+    print(
+        f"{devices_of('cpu')[0].target.name}; threads: {options.threads}; one core's peak: {peaks}; medians"
+    )
+    print_table(_COLUMNS, [[name, *row] for (_, name, _), row in zip(cases, rows)])
+    for title in dict.fromkeys(title for title, _, _ in cases):
+        if own := [ratio for case, ratio in zip(cases, ratios) if ratio and case[0] == title]:
+            print(f"{title}: {statistics.geometric_mean(own):.2f}x the best peer, over {len(own)} models")
     return 0 if all(verdicts) else 1
 
 

@@ -2,43 +2,51 @@
 
 import json
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from peers import litert, onnx_runtime
+from peers import litert, onnx_runtime, openvino
 
 import lowerdeck
 
-_ESPRESSO = ("attention-bilstm", "findfour-f16", "ssdocr-f16", "imdb-lstm")
+Arrays = dict[str, np.ndarray]
+# Given a thread count, gives the call to time.
+Peer = Callable[[int], Callable[[], object]]
+
+_EDGE_TFLITE = ("dtln_weights_int8", "face_detection_f16", "hand_landmark_f16")
+_MORE_ESPRESSO = ("findfour-f16", "ssdocr-f16", "imdb-lstm")
 
 
 @dataclass(frozen=True)
 class Case:
-    name: str
     path: Path
     model: lowerdeck.Model
-    inputs: dict[str, np.ndarray]
-    expected: dict[str, np.ndarray]
-    peer_name: str = "-"
-    # Given a thread count, gives the call to time.
-    peer: Callable[[int], Callable[[], object]] | None = None
+    inputs: Arrays
+    expected: Arrays
+    peers: Mapping[str, Peer] = field(default_factory=dict)
+    # Whether the peers quantise activations in a way of their own, so that only the pattern can agree.
+    is_requantised: bool = False
 
 
-def all_cases(samples: Path | None) -> dict[str, Callable[[], Case]]:
-    cases: dict[str, Callable[[], Case]] = {}
+def all_sets(samples: Path | None, exports: Path | None) -> dict[str, dict[str, Callable[[], Case]]]:
+    """`exports` has a folder for each of PyTorch's models."""
+    edge: dict[str, Callable[[], Case]] = {}
+    other: dict[str, Callable[[], Case]] = {}
     if samples:
-        cases |= {
-            path.parent.name: partial(_network, path.parent)
-            for path in sorted(samples.glob("models/*/model.tosa"))
-        }
-        cases |= {name: partial(_espresso, samples / "espresso" / name) for name in _ESPRESSO}
-    return cases | {"conv3x3_int8": _convolution}
+        paths = [*sorted(samples.glob("models/*/model.tosa"))]
+        paths += [samples / "tflite" / name / "model.tflite" for name in _EDGE_TFLITE]
+        edge = {path.parent.name: partial(_tflite, path) for path in paths}
+        edge["attention-bilstm"] = partial(_espresso, samples / "espresso" / "attention-bilstm")
+        other = {name: partial(_espresso, samples / "espresso" / name) for name in _MORE_ESPRESSO}
+    exported = sorted(exports.glob("*/model.tosa")) if exports else []
+    pytorch: dict[str, Callable[[], Case]] = {path.parent.name: partial(_pytorch, path) for path in exported}
+    return {"edge": edge, "PyTorch": pytorch, "other": other | {"conv3x3_int8": _convolution}}
 
 
-def _load(path: Path) -> tuple[lowerdeck.Model, dict[str, np.ndarray], dict[str, np.ndarray]]:
+def _load(path: Path) -> tuple[lowerdeck.Model, Arrays, Arrays]:
     arrays = dict(np.load(path.with_name("inputs.npz")))
     model = lowerdeck.load(path, {name: array.shape for name, array in arrays.items()})
     inputs = {
@@ -51,12 +59,24 @@ def _load(path: Path) -> tuple[lowerdeck.Model, dict[str, np.ndarray], dict[str,
     return model, inputs, expected
 
 
-def _network(folder: Path) -> Case:
-    path = folder / "model.tosa"
+def _onnx_peers(network: bytes, inputs: Arrays) -> dict[str, Peer]:
+    return {
+        "ONNX Runtime": partial(onnx_runtime, network, inputs),
+        "OpenVINO": partial(openvino, network, inputs),
+    }
+
+
+def _tflite(path: Path) -> Case:
     model, inputs, expected = _load(path)
-    return Case(
-        folder.name, path, model, inputs, expected, "LiteRT", partial(litert, folder / "model.tflite", inputs)
-    )
+    source = path.with_suffix(".tflite")
+    peers: dict[str, Peer] = {
+        "LiteRT": partial(litert, source, inputs),
+        "OpenVINO": partial(openvino, source, inputs),
+    }
+    if "weights_int8" in path.parent.name:
+        # The stored answer is LiteRT's, which quantises the activations too.
+        return Case(path, model, inputs, model.evaluate(inputs), peers, is_requantised=True)
+    return Case(path, model, inputs, expected, peers)
 
 
 def _espresso(folder: Path) -> Case:
@@ -64,10 +84,21 @@ def _espresso(folder: Path) -> Case:
 
     path, given = folder / "model.mlmodelc", folder / "model.onnx"
     model, inputs, expected = _load(path)
-    network = given.read_bytes() if given.exists() else twin(model)
     return Case(
-        folder.name, path, model, inputs, expected, "ONNX Runtime", partial(onnx_runtime, network, inputs)
+        path,
+        model,
+        inputs,
+        expected,
+        _onnx_peers(given.read_bytes() if given.exists() else twin(model), inputs),
     )
+
+
+def _pytorch(path: Path) -> Case:
+    model, inputs, expected = _load(path)
+    peers = _onnx_peers(
+        path.with_suffix(".onnx").read_bytes(), dict(np.load(path.with_name("onnx_inputs.npz")))
+    )
+    return Case(path, model, inputs, expected, peers, is_requantised=model.inputs[0].dtype == np.int8)
 
 
 def _convolution() -> Case:
@@ -98,7 +129,7 @@ def _convolution() -> Case:
     path.write_text(json.dumps({"version": version, "regions": [{"name": "main", "blocks": [block]}]}))
     model = lowerdeck.load(path)
     inputs = {"x": generator.integers(-128, 128, (1, 32, 32, 64), np.int8)}
-    return Case("conv3x3_int8", path, model, inputs, model.evaluate(inputs))
+    return Case(path, model, inputs, model.evaluate(inputs))
 
 
 _SCRATCH = tempfile.TemporaryDirectory()

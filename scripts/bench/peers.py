@@ -1,4 +1,4 @@
-"""What `benchmark.py` measures against: the peer runtimes, stock IREE, and the core's own limit."""
+"""What `benchmark.py` measures against: the peer runtimes, and stock IREE."""
 
 import io
 import subprocess
@@ -10,20 +10,11 @@ from pathlib import Path
 
 import numpy as np
 from iree.compiler import CompilerToolError, compile_str
-from iree.compiler.dialects import func
 
 import lowerdeck
-from lowerdeck._bench.timing import measure
-from lowerdeck.core.graph import DType, Signature, TensorSpec
 from lowerdeck.core.targets import CompileOptions
-from lowerdeck.importers.writer.module import main_function, new_module
-from lowerdeck.pipelines.compile import initial_build, kernel_isa
-from lowerdeck.pipelines.cpu.frame import Buffer
-from lowerdeck.pipelines.ir.control import fold
-from lowerdeck.pipelines.ir.executables import Executable, Executables
-from lowerdeck.pipelines.iree.flags import iree_flags
+from lowerdeck.pipelines.compile import initial_build
 from lowerdeck.pipelines.iree.reflection import describe_artifact
-from lowerdeck.pipelines.iree.run import run_iree
 from lowerdeck.runtime.devices import devices_of
 
 _HOST = [
@@ -70,6 +61,40 @@ def onnx_runtime(network: bytes, inputs: Mapping[str, np.ndarray], threads: int)
     return lambda: session.run(None, fed)
 
 
+def openvino(network: Path | bytes, inputs: Mapping[str, np.ndarray], threads: int) -> Callable[[], object]:
+    """`network` is a TFLite file or an ONNX model. It would compute in bf16 where the CPU can."""
+    import openvino as ov
+
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+    }
+    # Pinning would hold this thread to one core, for the other contestants too.
+    settings |= {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "ENABLE_CPU_PINNING": False}
+    core = ov.Core()
+    model = core.read_model(network)
+    arrays = (
+        inputs.values() if isinstance(network, Path) else (inputs[port.any_name] for port in model.inputs)
+    )
+    fed = [array.view(port.element_type.to_dtype()) for port, array in zip(model.inputs, arrays)]
+    model.reshape({at: list(array.shape) for at, array in enumerate(fed)})
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    given, made = (
+        [tensor.data for tensor in side] for side in (request.input_tensors, request.output_tensors)
+    )
+    # `infer` spends tens of microseconds in Python on sorting its arguments and results.
+    infer = super(ov.InferRequest, request).infer
+
+    def call() -> object:
+        for buffer, array in zip(given, fed):
+            buffer[...] = array
+        infer({}, True, False)
+        return [buffer.copy() for buffer in made]
+
+    return call
+
+
 def stock_iree(model: lowerdeck.Model, threads: int) -> dict[str, tuple[lowerdeck.Session, float]]:
     """For each set of flags that compiles the imported MLIR: a session, and the seconds that it took.
 
@@ -91,34 +116,6 @@ def stock_iree(model: lowerdeck.Model, threads: int) -> dict[str, tuple[lowerdec
             continue
         compiled[name] = lowerdeck.Session(lowerdeck.Artifact(content), threads), time.perf_counter() - start
     return compiled
-
-
-def fma_peak() -> float:
-    """GMAC/s of one core in a loop of nothing but independent f32 multiply-adds."""
-    target, options = devices_of("cpu")[0].target, CompileOptions()
-    isa = kernel_isa(target, options)
-    if isa is None:
-        return float("nan")
-    rounds, sums, lanes = 200_000, 12, isa.lanes
-    spec = TensorSpec("x", (sums * lanes,), DType.FP32)
-    with new_module() as module:
-        with main_function(Signature((spec,), (spec,))) as (argument,):
-            kernel, memref = Executable(Executables(), "peak"), f"memref<{sums * lanes}xf32>"
-            with kernel.body:
-                source, result = (
-                    Buffer(kernel.view(kernel.bind(t), memref), "f32") for t in (argument, spec.type)
-                )
-                first = [source.load(at * lanes, lanes) for at in range(sums)]
-                totals = fold(
-                    0, rounds, first, lambda _, carried: [first[0].fma(first[1], c) for c in carried]
-                )
-                for at, total in enumerate(totals):
-                    result.store(total, at * lanes)
-            func.return_(list(kernel.dispatch([1]).values()))
-        describe_artifact(module, initial_build(module, target, options))
-    session = lowerdeck.Session(lowerdeck.Artifact(run_iree(module, iree_flags(target, options))), 1)
-    inputs = {"x": np.ones(spec.shape, np.float32)}
-    return rounds * sums * lanes / measure({"peak": lambda: session.run(inputs)}, 0.5)["peak"].best / 1e9
 
 
 _RUN_OURS = """

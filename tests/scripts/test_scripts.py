@@ -2,7 +2,6 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -26,6 +25,8 @@ def test_agreement():
     specs, scores = [TensorSpec("y", (1000,), DType.INT8)], np.uint8([200, *[0] * 999])
     assert agreement.peer_agrees([scores + 1], specs, {"y": scores.view(np.int8)})
     assert not agreement.peer_agrees([np.roll(scores, 1)], specs, {"y": scores.view(np.int8)})
+    assert agreement.peer_agrees([scores / 3 - 1], specs, {"y": scores}, is_requantised=True)
+    assert not agreement.peer_agrees([np.roll(scores, 1) / 3], specs, {"y": scores}, is_requantised=True)
 
 
 @pytest.mark.parametrize("error", [0, 1])
@@ -59,11 +60,13 @@ def test_the_benchmark_checks_every_contestant(monkeypatch, capsys, wrong):
         def run(self, inputs):
             return results_of("stock")
 
-    case = benchmark.Case("conv", CONVOLUTION, model, inputs, expected, "LiteRT")
-    case = replace(case, peer=lambda threads: results_of("peer").values)
-    monkeypatch.setattr(benchmark, "all_cases", lambda samples: {"conv": lambda: case})
+    case = benchmark.Case(
+        CONVOLUTION, model, inputs, expected, {"peer": lambda threads: results_of("peer").values}
+    )
+    monkeypatch.setattr(benchmark, "all_sets", lambda *_: {"edge": {"conv": lambda: case}})
     monkeypatch.setattr(benchmark, "stock_iree", lambda *_: {"stock": (Stock(), 0)})
-    monkeypatch.setattr(benchmark, "fma_peak", lambda: 1.0)
+    monkeypatch.setattr(benchmark, "multiply_add_peak", lambda _: 1.0)
+    monkeypatch.setattr(benchmark, "bandwidth", lambda _: 1.0)
     assert status_of(benchmark, monkeypatch, "--seconds=0.01") == bool(wrong)
     assert (f"mismatch: {wrong}" if wrong else "pass") in capsys.readouterr().out
 

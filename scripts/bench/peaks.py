@@ -1,0 +1,89 @@
+"""The limits of one core: loops of nothing but multiply-adds, and of nothing but loads."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from iree.compiler.dialects import func
+
+import lowerdeck
+from lowerdeck._bench.timing import measure
+from lowerdeck.core.graph import DType, Signature, TensorSpec
+from lowerdeck.core.targets import CompileOptions
+from lowerdeck.importers.writer.module import main_function, new_module
+from lowerdeck.pipelines.compile import initial_build
+from lowerdeck.pipelines.cpu.frame import Buffer
+from lowerdeck.pipelines.cpu.isa import FLOAT_DOT, ISAS
+from lowerdeck.pipelines.ir.control import ceil_div, fold
+from lowerdeck.pipelines.ir.executables import Executable, Executables
+from lowerdeck.pipelines.ir.numbers import Index, Num
+from lowerdeck.pipelines.iree.flags import iree_flags
+from lowerdeck.pipelines.iree.reflection import describe_artifact
+from lowerdeck.pipelines.iree.run import run_iree
+from lowerdeck.runtime.devices import devices_of
+from lowerdeck.runtime.session import call_without_transfers
+
+# A register tile of this many pixels by two vectors fits every instruction set, and hides every latency.
+_PIXELS = 5
+_SUMS = 2 * _PIXELS
+_STEPS = 200_000
+_BYTES_READ = 64 << 20
+
+
+def _best_seconds(words: int, body: Callable[[Buffer], list[Num]]) -> float:
+    """`body` reads a buffer of this many zeros of 32 bits, and gives vectors that must be computed."""
+    target, options = devices_of("cpu")[0].target, CompileOptions()
+    lanes = ISAS[target.chip].lanes
+    given, made = TensorSpec("x", (words,), DType.INT32), TensorSpec("y", (_SUMS * lanes,), DType.INT32)
+    with new_module() as module:
+        with main_function(Signature((given,), (made,))) as (argument,):
+            kernel = Executable(Executables(), "peak")
+            with kernel.body:
+                source = kernel.view(kernel.bind(argument), f"memref<{words}xi32>")
+                result = kernel.view(kernel.bind(made.type), f"memref<{made.type.size}xi32>")
+                for at, total in enumerate(body(Buffer(source, "i32"))):
+                    Buffer(result, "i32").store(total.bitcast("i32"), at * lanes)
+            func.return_(list(kernel.dispatch([1]).values()))
+        describe_artifact(module, initial_build(module, target, options))
+    session = lowerdeck.Session(lowerdeck.Artifact(run_iree(module, iree_flags(target, options))), 1)
+    call = call_without_transfers(session, {"x": np.zeros(words, np.int32)})
+    return measure({"peak": call}, 0.3)["peak"].best
+
+
+@cache
+def multiply_add_peak(is_int8: bool) -> float:
+    """Multiply-adds a second, with the instruction that kernels use for the type."""
+    isa = ISAS.get(devices_of("cpu")[0].target.chip)
+    if isa is None:
+        return float("nan")
+    dot, lanes, period = (isa.byte_dot or isa.word_dot) if is_int8 else FLOAT_DOT, isa.lanes, 8
+
+    def body(source: Buffer) -> list[Num]:
+        def step(at: Index, totals: list[Num]) -> list[Num]:
+            # The operands change with each step, or the compiler would multiply them once.
+            own = source.shifted(at % period * (3 * lanes))
+            columns = [own.load(vector * lanes, lanes).bitcast(dot.operand) for vector in range(2)]
+            rows = [own.load(2 * lanes + row).broadcast(lanes).bitcast(dot.operand) for row in range(_PIXELS)]
+            return [dot.step(total, rows[at // 2], columns[at % 2]) for at, total in enumerate(totals)]
+
+        return fold(0, _STEPS, [source.load(at, lanes).bitcast(dot.accumulator) for at in range(_SUMS)], step)
+
+    return _STEPS * _SUMS * lanes * dot.group / _best_seconds((period + 1) * 3 * lanes, body)
+
+
+def bandwidth(size: int) -> float:
+    """Bytes a second in reading `size` bytes over and over, from whichever cache holds them."""
+    isa = ISAS.get(devices_of("cpu")[0].target.chip)
+    if isa is None:
+        return float("nan")
+    lanes, stride = isa.lanes, _SUMS * isa.lanes
+    words, rounds = ceil_div(size, 4 * stride) * stride, ceil_div(_BYTES_READ, size)
+
+    def body(source: Buffer) -> list[Num]:
+        def add(at: Index, totals: list[Num]) -> list[Num]:
+            return [total + source.load(at + vector * lanes, lanes) for vector, total in enumerate(totals)]
+
+        first = [source.load(at * lanes, lanes) for at in range(_SUMS)]
+        return fold(0, rounds, first, lambda _, totals: fold(0, words, totals, add, stride))
+
+    return 4 * words * rounds / _best_seconds(words, body)
