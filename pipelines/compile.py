@@ -33,6 +33,7 @@ from .passes.choose_storage import choose_storage
 from .passes.expand_scatter import expand_scatter
 from .passes.fold_constants import fold_around_weights, fold_constants
 from .passes.hide_terms import hide_terms
+from .passes.hoist_scales import hoist_scales
 from .passes.isolate_segments import isolate_segments
 from .passes.lower_contractions import lower_contractions
 from .passes.lower_control_flow import lower_control_flow
@@ -88,6 +89,7 @@ def _cpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | Non
     isa = kernel_isa(target, options)
     return {
         **_preparation(is_tuned=isa is not None),
+        **(_plain(hoist_scales) if isa else {}),
         "generate-kernels": (
             (lambda module, build: generate_kernels(module, build, isa, cpu_kernels(), options.profile))
             if isa

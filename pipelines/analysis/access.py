@@ -31,6 +31,26 @@ class Access:
         lengths, strides = zip(*runs)
         return dot(unravel(row, lengths), strides) + self.offset if any(strides) else self.offset
 
+    def by_axis(self, shape: Shape) -> list[list[tuple[int, int]]] | None:
+        """The runs that each axis of `shape` walks. None where an axis ends in the middle of one."""
+        runs, axes = list(self.runs), []
+        for left in reversed(shape):
+            own: list[tuple[int, int]] = []
+            while left > 1:
+                length, stride = runs.pop()
+                taken = min(length, left)
+                if length % taken or left % taken:
+                    return None
+                runs += [(length // taken, stride * taken)] if length > taken else []
+                own, left = [(taken, stride), *own], left // taken
+            axes.append(own)
+        return axes[::-1]
+
+
+def joined(axes: Sequence[Sequence[tuple[int, int]]], offset: int = 0) -> Access:
+    runs = [run for axis in axes for run in axis]
+    return strided(tuple(length for length, _ in runs), [stride for _, stride in runs], offset)
+
 
 def strided(shape: Shape, strides: Sequence[int], offset: int = 0) -> Access:
     runs: list[tuple[int, int]] = []
@@ -51,8 +71,14 @@ def broadcast(operand: Shape, result: Shape) -> Access:
 
 
 def through_view(op: Op) -> Access:
-    """The walk through the input of a REVERSE, SLICE, TILE or TRANSPOSE that gives its result."""
+    """The walk through the input of a REVERSE, SLICE, TILE or TRANSPOSE that gives its result.
+
+    For a PAD of the last axis, the walk leaves each row where the padding is.
+    """
     strides = strides_of(op.input.shape)
+    if op.name == "tosa.pad":
+        length = op.input.shape[-1]
+        return Access(((op.input.size // length, length), (op.output.shape[-1], 1)), -op.sizes(1)[-2])
     if op.name == "tosa.reverse":
         axis = op["axis"]
         last = (op.input.shape[axis] - 1) * strides[axis]
@@ -65,3 +91,9 @@ def through_view(op: Op) -> Access:
     return strided(
         op.output.shape, strides, sum(start * stride for start, stride in zip(op.sizes(1), strides))
     )
+
+
+def into_transpose(op: Op) -> Access:
+    """The walk through a TRANSPOSE's result that meets the elements in the order of its input."""
+    strides = strides_of(op.output.shape)
+    return strided(op.input.shape, [strides[op["perms"].index(axis)] for axis in range(len(strides))])

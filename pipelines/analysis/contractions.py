@@ -12,6 +12,7 @@ from ..ir.constants import constant_value
 from ..ir.control import ceil_div, strides_of
 from ..ir.ops import Op, producer, type_of
 from .fusion import KERNEL_DTYPES, Group
+from .matrices import Matrices, matrices_of
 from .weights import NARROW_TYPES, Weights, weights_of
 from .windows import Axis, padding_is_wasteful, window_axes
 
@@ -56,6 +57,8 @@ class Contraction:
     weights: Weights | None
     bias: np.ndarray | None
     phases: tuple[Phases, ...] = ()
+    # Where a MATMUL's run-time weights lie, for a back end that reads through views.
+    right: Matrices | None = None
 
     @property
     def is_float(self) -> bool:
@@ -90,6 +93,16 @@ class Contraction:
         )
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether it takes each pixel of a whole tensor alone, and all with the same weights."""
+        sizes = [self.batch, *(axis.size for axis in self.window), self.channels]
+        is_whole = all(
+            size == 1 or a == b for size, a, b in zip(sizes, self.source.strides, strides_of(sizes))
+        )
+        is_plain = all(axis == Axis(axis.size, axis.size, dilation=axis.dilation) for axis in self.window)
+        return is_whole and is_plain and not self.phases and self.weight_sets == 1
+
+    @property
     def is_plain_depthwise(self) -> bool:
         """With constant weights, and one filter for each channel."""
         return (
@@ -119,7 +132,7 @@ class Contraction:
     @property
     def operands(self) -> list[ir.Value]:
         """What a kernel reads, in place of the op's own operands."""
-        weights = [self.op.operands[1]] if self.weights is None else []
+        weights = [] if self.weights else [self.right.source if self.right else self.op.operands[1]]
         return [self.source.value, *weights, *self.op.operands[2:]]
 
     @cached_property
@@ -214,6 +227,21 @@ def _through_producer(conv: Contraction) -> Contraction:
     return replace(conv, source=source, window=window)
 
 
+def through_views(conv: Contraction) -> Contraction:
+    """A MATMUL that reads its operands where they lie. Activations need contiguous rows, and even batches."""
+    if conv.op.name != "tosa.matmul":
+        return conv
+    left = matrices_of(conv.op.operands[0])
+    if left.column_stride == 1 and len(left.batches.runs) == 1 and conv.window[0].size > 1:
+        strides: tuple[int, ...] = (left.batches.inner_stride, left.row_stride)
+        window = conv.window
+        if left.row_stride != conv.channels:
+            # Along the last axis of a window, pixels lie side by side.
+            strides, window = (*strides, conv.channels), (*window, Axis(1, 1))
+        conv = replace(conv, source=Source(left.source, strides, left.batches.offset), window=window)
+    return conv if conv.weights else replace(conv, right=matrices_of(conv.op.operands[1]))
+
+
 def _in_phases(conv: Contraction) -> Contraction | None:
     """The outputs that lie a stride apart meet the same taps, so each such phase is a plain convolution."""
     if math.prod(axis.stride for axis in conv.window) > _MOST_PHASES:
@@ -229,12 +257,8 @@ def _in_phases(conv: Contraction) -> Contraction | None:
 
 def flattened(conv: Contraction) -> Contraction:
     """A pointwise convolution of a whole tensor is one long row of pixels."""
-    sizes = [conv.batch, *(axis.size for axis in conv.window), conv.channels]
-    is_pointwise = all(axis == Axis(axis.size, axis.size, dilation=axis.dilation) for axis in conv.window)
-    if not is_pointwise or conv.phases or conv.weight_sets > 1:
+    if not conv.is_pointwise:
         return conv
-    if conv.source.strides != tuple(strides_of(sizes)[:-1]):
-        return conv
-    pixels = math.prod(sizes[:-1])
+    pixels = conv.batch * math.prod(axis.size for axis in conv.window)
     source = replace(conv.source, strides=(0, conv.channels))
     return replace(conv, source=source, batch=1, window=(Axis(pixels, pixels),))

@@ -22,7 +22,8 @@ from ..ir.tensors import behind_reshapes
 from .access import Access, broadcast, strided, through_view
 
 REDUCTIONS = ("tosa.reduce_sum", "tosa.reduce_max", "tosa.reduce_min")
-VIEWS = ("tosa.reverse", "tosa.slice", "tosa.tile", "tosa.transpose")
+# Members that read their operand from memory, by a walk of their own.
+VIEWS = ("tosa.pad", "tosa.reverse", "tosa.slice", "tosa.tile", "tosa.transpose")
 KERNEL_DTYPES = frozenset(DType) - {DType.INT4, DType.BF16, DType.FP8E4M3, DType.FP8E5M2}
 # These bound a kernel's code and its bindings, and keep the search linear in the size of the graph.
 _MOST_OPS = 96
@@ -43,6 +44,14 @@ class Head:
     channels: Callable[[Op], int]
 
 
+@dataclass(frozen=True)
+class Destination:
+    """A tensor that takes a group's rows in another order, in place of the root's own result."""
+
+    value: ir.Value
+    access: Access
+
+
 @dataclass(eq=False)
 class Group:
     root: Op
@@ -51,6 +60,7 @@ class Group:
     channels: int = 0
     members: dict[ir.Value, Op] = field(default_factory=dict)
     head: Op | None = None
+    destination: Destination | None = None
 
     @property
     def ops(self) -> list[Op]:
@@ -107,7 +117,11 @@ def _is_elementwise(op: Op) -> bool:
 class Fuser:
     """Forms groups among the ops of one block, which it leaves as it is."""
 
-    def __init__(self, block: ir.Block, head_of: Callable[[Op], Head | None]) -> None:
+    def __init__(
+        self, block: ir.Block, head_of: Callable[[Op], Head | None], pads_rows: bool = False
+    ) -> None:
+        """`pads_rows` says whether the epilogue can take a PAD of the last axis alone."""
+        self._pads_rows = pads_rows
         self._ops = [Op(op) for op in block.operations]
         self._positions = {op.operation: position for position, op in enumerate(self._ops)}
         self._heads = {op: head for op in self._ops if len(op.operation.results) and (head := head_of(op))}
@@ -163,6 +177,15 @@ class Fuser:
         is_pure = op.name.startswith(GRAPH_DIALECTS) and not len(op.operation.regions)
         return is_pure and len(op.operation.results) == 1 and not is_alone
 
+    def _can_be_member(self, op: Op) -> bool:
+        if op.name == "tosa.pad":
+            *others, before, after = op.sizes(1)
+            is_taken = (
+                self._pads_rows and before + after > 0 and not any(others) and is_constant(op.operands[2])
+            )
+            return is_taken and has_kernel_types(op)
+        return (_is_elementwise(op) or op.name in VIEWS or is_row_reduction(op)) and has_kernel_types(op)
+
     def _retire(self, op: Op) -> None:
         self._claimed.add(op)
         self._free.pop(op.operation.results[0], None)
@@ -185,9 +208,7 @@ class Fuser:
             return Group(root, 0, head=root)
         if channels := self._head_channels(root):
             return Group(root, root.output.size, channels, head=root)
-        if not (_is_elementwise(root) or root.name in VIEWS or is_row_reduction(root)):
-            return None
-        if not has_kernel_types(root):
+        if not self._can_be_member(root):
             return None
         group = self._row_group(root)
         if group is None:
@@ -239,9 +260,7 @@ class Fuser:
         return group
 
     def _can_join(self, group: Group, op: Op) -> bool:
-        if not (_is_elementwise(op) or op.name in VIEWS or is_row_reduction(op)) or not has_kernel_types(op):
-            return False
-        if not self._members_reading(group, op.result):
+        if not self._can_be_member(op) or not self._members_reading(group, op.result):
             return False
         if op.output.size == group.size and not is_row_reduction(op):
             return True

@@ -19,6 +19,25 @@ def polynomial(x: Num, coefficients: Sequence[float]) -> Num:
     return total
 
 
+@cache
+def _exp_series() -> list[float]:
+    """Within half of ln 2 of zero. It is off by less than a step of f32."""
+    reach = math.log(2) / 2
+    fitted = np.polynomial.Chebyshev.interpolate(np.exp, 5, [-reach, reach])
+    return fitted.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+def exp_of_negative(x: Num) -> Num:
+    """For a softmax, where nothing is above zero. What would be subnormal is zero."""
+    x = x.at_least(-88.0)
+    # The sum is rounded to a whole number, whose low bits are the exponent of the power of two.
+    rounder = 1.5 * 2**23 + 127
+    biased = x.fma(1 / math.log(2), rounder)
+    power, short_ln2 = biased - rounder, round(math.log(2) * 512) / 512
+    rest = power.fma(short_ln2 - math.log(2), power.fma(-short_ln2, x))
+    return polynomial(rest, _exp_series()) * (biased.bitcast("i32") << 23).bitcast("f32")
+
+
 def sigmoid(x: Num) -> Num:
     return 1.0 / ((-x).apply("math.exp") + 1.0)
 

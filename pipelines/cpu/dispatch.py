@@ -12,18 +12,21 @@ from ...core.graph import DType, TensorType
 from ..ir.constants import constant_value, tensor_constant
 from ..ir.control import loop, unravel
 from ..ir.executables import Binding, Executable, Executables
-from ..ir.numbers import Index, Num, bits_of, call_intrinsic, i64_attribute, index
+from ..ir.numbers import Index, Num, bits_of, call_intrinsic, index
 from ..ir.ops import create
 from ..ir.tensors import behind_reshapes
-from .frame import ALIGNMENT, SCRATCH_BYTES, Buffer, Frame, stored_type
+from .frame import ALIGNMENT, Buffer, Frame, flat_memref, stored_type
 from .isa import Isa
 from .schedule import Dispatch
-from .stages import Packed, Tensor, tensor_type
+from .stages import Packed, Stage, Tensor, tensor_type
+from .workspace import Workspace
 
-# Planners count the data; rounding, and a few vectors of sums, come on top.
-_STACK_BYTES = SCRATCH_BYTES + (24 << 10)
 # From this size on a constant is an operand of its own, which stages and entry points that pack alike share.
 _OWN_OPERAND_BYTES = 256 << 10
+# IREE allows a dispatch 64 bindings, and its tensors need some.
+_MOST_OWN_OPERANDS = 32
+# The most that have a part of a dispatch's temporary.
+_MOST_THREADS = 32
 
 
 class DispatchWriter:
@@ -47,43 +50,64 @@ class DispatchWriter:
         self._clock: Binding | None = None
         self._pool, self._pool_views = bytearray(), dict[str, ir.Value]()
         self._pool_binding: Binding | None = None
-        self._stack: ir.Value | None = None
-        self._stack_top = self._stack_bytes = dispatch.arena_bytes
-        self._workgroups = 1
-        self._workgroup: Index = 0
+        self._workspace = Workspace(self._executable, dispatch.arena_bytes)
+        self._workgroups, self._own_operands = 1, 0
 
     def write(self) -> ir.Value | None:
-        """Gives the clock's readings, a start and an end for each workgroup, if the dispatch is timed."""
-        for stage in self._dispatch.stages:
-            for tensor in stage.outputs:
-                self._buffers[tensor] = self._output(tensor)
-            # A stage's scratch is dead once it ends.
-            self._stack_top = self._dispatch.arena_bytes
+        """Gives the clock's readings, a start and an end for each position, if the dispatch is timed."""
+        stages, bands = self._dispatch.stages, self._dispatch.bands
+        with self._executable.body:
             if self._is_alone:
-                with self._executable.body:
-                    stage.emit(self)
+                self._buffers |= {tensor: self._output(tensor) for tensor in stages[0].outputs}
+                stages[0].emit(self)
+            elif bands:
+                with self.grid([bands.images, bands.count]) as place:
+                    for at, first in enumerate(bands.first_rows(*place)):
+                        self._call(stages[at], first, bands.row_size(at, stages[at].work.group.size))
             else:
-                with self._executable.subroutine() as passed:
-                    stage.emit(_Subroutine(self, self._executable.body, passed))
-        if self._stack is not None:
-            self._stack.set_type(ir.Type.parse(f"memref<{self._stack_bytes}xi8>"))
+                for stage in stages:
+                    self._call(stage)
+        one_a_thread = self._workspace.has_temporary and self._workgroups > 1
+        self._workspace.finish(self._workgroups)
         if self._pool_binding:
             self._pool_binding.source = tensor_constant(np.frombuffer(self._pool, np.int8), DType.INT8)
             for element, view in self._pool_views.items():
-                view.set_type(ir.Type.parse(_memref(len(self._pool) * 8 // bits_of(element), element)))
-        values = self._executable.dispatch([self._workgroups])
+                view.set_type(ir.Type.parse(flat_memref(len(self._pool) * 8 // bits_of(element), element)))
+        values = self._executable.dispatch([self._workgroups], one_a_thread)
         self._results.update({tensor: values[binding] for tensor, binding in self._outputs.items()})
         return values[self._clock] if self._clock else None
 
+    def _call(self, stage: Stage, first_row: Index = 0, row_size: int = 0) -> None:
+        for tensor in stage.outputs:
+            # The arena holds only a band of the rows, which the stages count from the top.
+            held_from = first_row * row_size if tensor in self._dispatch.arena and row_size else 0
+            self._buffers[tensor] = self._output(tensor).shifted(0 - held_from)
+        self._workspace.free_scratch()
+        caller = ir.InsertionPoint.current
+        with self._executable.subroutine() as passed:
+            stage.emit(_Subroutine(self, caller, passed, first_row))
+
+    def first_row(self) -> Index:
+        return 0
+
     @contextmanager
     def grid(self, counts: Sequence[int]) -> Iterator[list[Index]]:
-        self._workgroups, self._workgroup = math.prod(counts), self._executable.workgroup_id()
-        start = call_intrinsic(self.isa.clock, [], "i64", None) if self._is_timed else None
-        yield unravel(self._workgroup, counts)
-        if start is not None:
-            self._clock, readings = self._bind(TensorType((self._workgroups, 2), DType.INT64))
-            readings.store(start, self._workgroup * 2)
-            readings.store(call_intrinsic(self.isa.clock, [], "i64", None), self._workgroup * 2 + 1)
+        """A workgroup is one position, or with scratch beyond the stack a thread's share of them all."""
+        positions, own = math.prod(counts), self._executable.workgroup_id()
+        self._workgroups = positions
+        with loop(own, own + 1) as position:
+            walk = ir.InsertionPoint.current.block.owner
+            start = call_intrinsic(self.isa.clock, [], "i64", None) if self._is_timed else None
+            yield unravel(position, counts)
+            if start is not None:
+                self._clock, readings = self._bind(TensorType((positions, 2), DType.INT64))
+                readings.store(start, position * 2)
+                readings.store(call_intrinsic(self.isa.clock, [], "i64", None), position * 2 + 1)
+        if self._workspace.has_temporary:
+            self._workgroups = min(positions, _MOST_THREADS)
+            with ir.InsertionPoint(walk):
+                for at in range(2):
+                    walk.operands[at] = ((own + at) * positions // self._executable.workgroup_count()).value
 
     def buffer(self, tensor: Hashable) -> Buffer:
         source = tensor if isinstance(tensor, Packed) or tensor in self._buffers else behind_reshapes(tensor)
@@ -99,63 +123,50 @@ class DispatchWriter:
 
     def constant(self, array: np.ndarray, element: str) -> Buffer:
         flat = np.ascontiguousarray(array, DType(element).numpy).reshape(-1)
-        if flat.nbytes >= _OWN_OPERAND_BYTES:
+        if flat.nbytes >= _OWN_OPERAND_BYTES and self._own_operands < _MOST_OWN_OPERANDS:
+            self._own_operands += 1
             with self._place:
                 value = self._executables.weights(flat)
             return self._bind(TensorType(flat.shape, DType(element)), value)[1]
         # The pool's value, and so the length of its views, are known only at the end.
         self._pool_binding = self._pool_binding or self._executable.bind(TensorType((), DType.INT8))
         if element not in self._pool_views:
-            self._pool_views[element] = self._executable.view(self._pool_binding, _memref(1, element))
+            self._pool_views[element] = self._executable.view(self._pool_binding, flat_memref(1, element))
         origin = len(self._pool) // flat.itemsize
         self._pool += flat.tobytes() + bytes(-flat.nbytes % ALIGNMENT)
         return Buffer(self._pool_views[element], element, origin)
 
     def scratch(self, element: str, size: int) -> Buffer:
-        """On the stack while there is room, and then in a temporary tensor."""
-        size += -size % ALIGNMENT
-        start, end = self._stack_top, self._stack_top + size * bits_of(element) // 8
-        if end > _STACK_BYTES:
-            _, temporary = self._bind(TensorType((self._workgroups, size), DType(element)))
-            return temporary.shifted(self._workgroup * size)
-        self._stack_top, self._stack_bytes = end, max(end, self._stack_bytes)
-        return self._on_stack(TensorType((size,), DType(element)), start)
+        return self._workspace.scratch(element, size)
 
     def _output(self, tensor: Tensor) -> Buffer:
         if tensor in self._dispatch.arena:
-            return self._on_stack(tensor_type(tensor), self._dispatch.arena[tensor])
+            whole, offset = tensor_type(tensor), self._dispatch.arena[tensor]
+            size = min(whole.size, (self._dispatch.arena_bytes - offset) // whole.dtype.numpy.itemsize)
+            buffer = self._workspace.in_arena(stored_type(whole.dtype), size, offset)
+            return replace(buffer, is_bool=whole.dtype is DType.BOOL)
         self._outputs[tensor], buffer = self._bind(tensor_type(tensor))
         return buffer
 
     def _bind(self, whole: TensorType, operand: ir.Value | None = None) -> tuple[Binding, Buffer]:
         element = stored_type(whole.dtype)
         binding = self._executable.bind(whole if operand is None else operand)
-        view = self._executable.view(binding, _memref(whole.size, element))
+        view = self._executable.view(binding, flat_memref(whole.size, element))
         return binding, Buffer(view, element, is_bool=whole.dtype is DType.BOOL)
-
-    def _on_stack(self, whole: TensorType, offset: int) -> Buffer:
-        element = stored_type(whole.dtype)
-        with self._executable.declarations:
-            if self._stack is None:
-                self._stack = create(
-                    "memref.alloca",
-                    results=[ir.Type.parse("memref<1xi8>")],
-                    alignment=i64_attribute(ALIGNMENT),
-                    operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]),
-                ).result
-            typed = ir.Type.parse(f"memref<{whole.size}x{element}>")
-            view = create("memref.view", [self._stack, index(offset).value], [typed]).result
-        return Buffer(view, element, is_bool=whole.dtype is DType.BOOL)
 
 
 class _Subroutine:
     """The `Frame` of a stage that shares its dispatch. Buffers are arguments, so equal layers share code."""
 
     def __init__(
-        self, outer: Frame, caller: ir.InsertionPoint, passed: Callable[[ir.Value], ir.Value]
+        self,
+        outer: Frame,
+        caller: ir.InsertionPoint,
+        passed: Callable[[ir.Value], ir.Value],
+        first_row: Index,
     ) -> None:
         self.isa, self._outer, self._caller, self._passed = outer.isa, outer, caller, passed
-        self._buffers: dict[Hashable, Buffer] = {}
+        self._first_row, self._buffers = first_row, dict[Hashable, Buffer]()
 
     @contextmanager
     def grid(self, counts: Sequence[int]) -> Iterator[list[Index]]:
@@ -173,15 +184,14 @@ class _Subroutine:
     def scratch(self, element: str, size: int) -> Buffer:
         return self._argument(self._outer.scratch(element, size))
 
+    def first_row(self) -> Index:
+        first = self._first_row
+        return Num(self._passed(first.value)) if isinstance(first, Num) else first
+
     def _argument(self, buffer: Buffer) -> Buffer:
         with self._caller:
             memref = create(
-                "memref.cast", [buffer.memref], [ir.Type.parse(_memref("?", buffer.element))]
+                "memref.cast", [buffer.memref], [ir.Type.parse(flat_memref("?", buffer.element))]
             ).result
             origin = index(buffer.origin).value
         return replace(buffer, memref=self._passed(memref), origin=Num(self._passed(origin)))
-
-
-def _memref(size: int | str, element: str) -> str:
-    # IREE packs tensors into larger allocations, so a binding may start anywhere in one.
-    return f"memref<{size}x{element}, strided<[1], offset: ?>>"

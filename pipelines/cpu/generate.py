@@ -7,7 +7,7 @@ from iree.compiler import ir
 
 from ...core.targets import BuildInfo
 from ..ir.executables import Executables
-from ..ir.ops import blocks
+from ..ir.ops import blocks, operations
 from ..passes.fold_constants import remove_dead_ops
 from ..passes.replace_composites import remove_unused_composites
 from .dispatch import DispatchWriter
@@ -15,17 +15,27 @@ from .isa import Isa
 from .plan import plan
 from .profiling import Timings, return_timings, timed_kernel
 from .schedule import Dispatch, schedule
-from .stages import Kernel, Machine, Packed, Tensor
+from .stages import Kernel, Machine, Packed, Tensor, bytes_of
 
 # A graph with fewer multiply-adds runs best on one thread, and its tiles are chosen for that alone.
 _WORK_FOR_THREADS = 20_000_000
+# A second-level cache, less what activations take of it.
+_CACHED_WEIGHT_BYTES = 512 << 10
+
+
+def _constant_bytes(main: ir.Operation) -> int:
+    constants = (op.results[0] for op in operations(main) if op.name in ("tosa.const", "arith.constant"))
+    return sum(bytes_of(value) for value in constants if isinstance(value.type, ir.RankedTensorType))
 
 
 def generate_kernels(
     module: ir.Module, build: BuildInfo, isa: Isa, composites: Mapping[str, Kernel], profile: bool = False
 ) -> BuildInfo:
     main = ir.SymbolTable(module.operation)["main"].operation
-    machine, executables = Machine(isa, build.multiply_adds > _WORK_FOR_THREADS), Executables()
+    machine = Machine(
+        isa, build.multiply_adds > _WORK_FOR_THREADS, _constant_bytes(main) > _CACHED_WEIGHT_BYTES
+    )
+    executables = Executables()
     timings: Timings = {}
     # Inner blocks first: their dispatches then count as readers of what the outer block makes.
     for block in reversed(list(blocks(main))):

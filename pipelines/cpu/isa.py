@@ -47,6 +47,8 @@ class Isa:
     word_dot: Dot
     byte_dot: Dot | None = None
     is_x86: bool = True
+    # With permutes of two registers, and a rounding mode in the instruction.
+    is_avx512: bool = False
 
     @property
     def clock(self) -> str:
@@ -55,12 +57,15 @@ class Isa:
 
 ISAS = {
     "x86-64-v3": Isa(8, 16, Dot("i16", "i32", 2, "llvm.x86.avx2.pmadd.wd", fused=False)),
-    "x86-64-v4": Isa(16, 32, Dot("i16", "i32", 2, "llvm.x86.avx512.pmaddw.d.512", fused=False)),
+    "x86-64-v4": Isa(
+        16, 32, Dot("i16", "i32", 2, "llvm.x86.avx512.pmaddw.d.512", fused=False), is_avx512=True
+    ),
     "x86-64-v4-vnni": Isa(
         16,
         32,
         Dot("i16", "i32", 2, "llvm.x86.avx512.vpdpwssd.512"),
         Dot("i8", "i32", 4, "llvm.x86.avx512.vpdpbusd.512", byte_offset=128),
+        is_avx512=True,
     ),
     "aarch64": Isa(4, 32, Dot("i16", "i32"), is_x86=False),
     "aarch64-dotprod": Isa(

@@ -1,14 +1,17 @@
 """Which ops become which stages. Planning only reads the module, and runs no compiler."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
 from iree.compiler import ir
 
+from ..analysis.access import into_transpose
+from ..analysis.attention import match_attention
 from ..analysis.composites import composite_name
-from ..analysis.contractions import Contraction, describe
-from ..analysis.fusion import Fuser, Group, Head
-from ..ir.ops import Op
+from ..analysis.contractions import describe, through_views
+from ..analysis.fusion import Destination, Fuser, Group, Head
+from ..ir.ops import Op, users
 from .kernels import KERNELS
 from .stages import Kernel, Machine, Packed, Stage, Tensor, Work
 
@@ -21,23 +24,29 @@ def plan(block: ir.Block, machine: Machine, composites: Mapping[str, Kernel] | N
 class _Planner:
     def __init__(self, machine: Machine, composites: Mapping[str, Kernel]) -> None:
         self._machine, self._composites = machine, composites
-        self._contractions: dict[Op, Contraction | None] = {}
+        self._heads: dict[Op, Work] = {}
 
     def plan(self, block: ir.Block) -> list[Stage]:
-        fuser, stages = Fuser(block, self._head), []
+        fuser, stages = Fuser(block, self._head, pads_rows=True), []
         for group in fuser.groups():
             work = self._work(group)
-            inputs = fuser.claim(group, work.contraction.operands if work.contraction else None)
+            inputs = fuser.claim(group, next(iter(self._candidates(work).values())).operands(work))
             position, reader = fuser.position(group.root), fuser.first_outside_reader(group)
             *packing, own = self._stages(work, inputs)
             stages.append(replace(own, position=position, first_outside_reader=reader))
             stages += [replace(stage, position=position) for stage in packing]
-        return stages[::-1]
+        return _without_transposes(stages[::-1])
 
     def _work(self, group: Group) -> Work:
-        if group.head and group.head not in self._contractions:
-            self._contractions[group.head] = describe(group.head)
-        return Work(group, self._contractions[group.head] if group.head else None, self._machine)
+        if group.head is None:
+            return Work(group, None, self._machine)
+        if group.head not in self._heads:
+            whole = Work(group, None, self._machine, match_attention(group.head))
+            if not (whole.attention and self._candidates(whole)):
+                conv = describe(group.head)
+                whole = Work(group, conv and through_views(conv), self._machine)
+            self._heads[group.head] = whole
+        return replace(self._heads[group.head], group=group)
 
     def _candidates(self, work: Work) -> dict[str, Kernel]:
         """They all fuse as the first does, since the group is formed before one of them is chosen."""
@@ -61,3 +70,36 @@ class _Planner:
             Stage("pack", work, tile, tuple(inputs), (packed,), kernel.pack),
             Stage(name, work, tile, (*inputs, packed), outputs, kernel.emit),
         ]
+
+
+def _without_transposes(stages: list[Stage]) -> list[Stage]:
+    """A stage that only transposes whole rows is left to the epilogue that makes them."""
+    kept: dict[Tensor, Stage] = {}
+    # A product may read the same tensor through the transpose.
+    readers = Counter(tensor for stage in stages for tensor in stage.inputs)
+    for stage in stages:
+        group = stage.work.group
+        moves = [op for op in group.ops if op.name != "tosa.reshape"]
+        is_transpose = [op.name for op in moves] == ["tosa.transpose"]
+        maker = kept.get(stage.inputs[0]) if is_transpose and stage.inputs else None
+        if maker and readers[stage.inputs[0]] == 1 and _can_store_into(maker.work.group, moves[0]):
+            work = replace(
+                maker.work,
+                group=replace(
+                    maker.work.group, destination=Destination(group.root.result, into_transpose(moves[0]))
+                ),
+            )
+            kept[stage.inputs[0]] = replace(
+                maker, work=work, outputs=stage.outputs, first_outside_reader=stage.first_outside_reader
+            )
+        else:
+            kept[stage.outputs[0]] = stage
+    return list(kept.values())
+
+
+def _can_store_into(group: Group, transpose: Op) -> bool:
+    value, access = group.root.result, into_transpose(transpose)
+    while len(readers := users(value)) == 1 and readers[0].name == "tosa.reshape":
+        value = readers[0].results[0]
+    has_rows = group.channels > 0 and group.root.output.size == group.size and access.inner_stride == 1
+    return has_rows and readers == [transpose.operation] and access.inner_length % group.channels == 0

@@ -22,6 +22,8 @@ def timed_kernel(stage: Stage) -> TimedKernel:
     op = stage.work.op
     if isinstance(stage.outputs[0], Packed):
         return TimedKernel(op.source_name, stage.kernel, 0)
+    if attention := stage.work.attention:
+        return TimedKernel(op.source_name, stage.kernel, multiply_adds(attention.product) + multiply_adds(op))
     return TimedKernel(op.source_name, composite_name(op) or op.short_name, multiply_adds(op))
 
 

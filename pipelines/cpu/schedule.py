@@ -4,27 +4,27 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from .bands import Bands, banded_runs, fitted_to
 from .frame import ALIGNMENT
-from .stages import Stage, Tensor, tensor_type
+from .stages import Readers, Stage, Tensor, bytes_of
 from .tiling import SHARED_CYCLES
 
-# The arena is on the stack, and comes out of what the stages have for scratch.
-_MOST_ARENA_BYTES = 32 << 10
-# Each stage may also bind its weights, and IREE allows a dispatch 64 bindings.
-_MOST_STAGES = 16
+# A whole graph this short gains less from threads than it loses to its dispatches.
+_SMALL_GRAPH_CYCLES = 1_000_000
+# These keep the search short, and leave room for weights among the 64 bindings that IREE allows.
+_MOST_STAGES = 64
 _MOST_TENSORS = 24
-
-Readers = Mapping[Tensor, Sequence[Stage]]
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    """One stage spread over workgroups, or several in turn on one thread."""
+    """One stage spread over workgroups, or several in turn: on one thread, or on one for each band."""
 
     stages: tuple[Stage, ...]
     # The byte offset of each tensor that lives only here.
     arena: Mapping[Tensor, int] = field(default_factory=dict)
     arena_bytes: int = 0
+    bands: Bands | None = None
 
     @property
     def bound(self) -> set[Tensor]:
@@ -40,45 +40,50 @@ def schedule(stages: Sequence[Stage]) -> list[Dispatch]:
     for stage in stages:
         for tensor in stage.inputs:
             readers[tensor].append(stage)
+    is_threaded = any(stage.work.machine.threaded for stage in stages)
+    is_small = not is_threaded and sum(stage.tile.cycles for stage in stages) < _SMALL_GRAPH_CYCLES
+    longest = _SMALL_GRAPH_CYCLES if is_small else SHARED_CYCLES
     dispatches: list[Dispatch] = []
+    runs = {stage: (run, bands) for run, bands in banded_runs(stages, readers) for stage in run}
     for stage in stages:
-        longer = _joined(dispatches[-1], stage, readers) if dispatches else None
-        dispatches[len(dispatches) - bool(longer) :] = [longer or Dispatch((stage,))]
+        if stage not in runs:
+            longer = _joined(dispatches[-1], stage, readers, longest) if dispatches else None
+            dispatches[len(dispatches) - bool(longer) :] = [longer or Dispatch((stage,))]
+        elif stage is runs[stage][0][-1]:
+            run, bands = runs[stage]
+            dispatches.append(Dispatch(fitted_to(bands, run), *_lay_out(run, bands.band_bytes(run)), bands))
     return dispatches
 
 
-def _joined(dispatch: Dispatch, last: Stage, readers: Readers) -> Dispatch | None:
+def _joined(dispatch: Dispatch, last: Stage, readers: Readers, longest: int) -> Dispatch | None:
     stages = (*dispatch.stages, last)
-    if len(stages) > _MOST_STAGES or any(stage.tile.cycles >= SHARED_CYCLES for stage in stages):
+    if dispatch.bands or len(stages) > _MOST_STAGES or any(stage.tile.cycles >= longest for stage in stages):
         return None
     # The dispatch stands where its last stage did, so nothing before that may need a result.
     if any(s.first_outside_reader is not None and s.first_outside_reader < last.position for s in stages):
         return None
-    joined = Dispatch(stages, *_lay_out(stages, readers))
-    return joined if joined.arena_bytes <= _MOST_ARENA_BYTES and len(joined.bound) <= _MOST_TENSORS else None
+    made = (tensor for stage in stages if stage.first_outside_reader is None for tensor in stage.outputs)
+    private = {
+        tensor: bytes_of(tensor) for tensor in made if readers[tensor] and set(readers[tensor]) <= set(stages)
+    }
+    joined = Dispatch(stages, *_lay_out(stages, private))
+    return joined if len(joined.bound) <= _MOST_TENSORS else None
 
 
-def _lay_out(stages: Sequence[Stage], readers: Readers) -> tuple[dict[Tensor, int], int]:
+def _lay_out(stages: Sequence[Stage], sizes: Mapping[Tensor, int]) -> tuple[dict[Tensor, int], int]:
     """First fit. A tensor's bytes are free again after the last stage that reads it."""
+    last_readers = {tensor: stage for stage in stages for tensor in stage.inputs}
     offsets: dict[Tensor, int] = {}
     live: dict[Tensor, range] = {}
     top = 0
     for stage in stages:
-        for tensor in stage.outputs if stage.first_outside_reader is None else ():
-            if readers[tensor] and readers[tensor][-1] in stages:
-                offsets[tensor] = start = _first_gap(
-                    sorted(live.values(), key=lambda r: r.start), _bytes(tensor)
-                )
-                live[tensor] = range(start, start + _bytes(tensor))
-                top = max(top, live[tensor].stop)
-        live = {tensor: span for tensor, span in live.items() if readers[tensor][-1] is not stage}
+        for tensor in filter(sizes.__contains__, stage.outputs):
+            size = sizes[tensor] + -sizes[tensor] % ALIGNMENT
+            offsets[tensor] = start = _first_gap(sorted(live.values(), key=lambda r: r.start), size)
+            live[tensor] = range(start, start + size)
+            top = max(top, start + size)
+        live = {tensor: span for tensor, span in live.items() if last_readers[tensor] is not stage}
     return offsets, top
-
-
-def _bytes(tensor: Tensor) -> int:
-    whole = tensor_type(tensor)
-    size = whole.size * whole.dtype.numpy.itemsize
-    return size + -size % ALIGNMENT
 
 
 def _first_gap(taken: Sequence[range], size: int) -> int:

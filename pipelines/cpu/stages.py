@@ -1,12 +1,13 @@
 """A stage is one kernel's share of a graph. Where it runs, and where its tensors lie, is not its concern."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from iree.compiler import ir
 
 from ...core.graph import TensorType
+from ..analysis.attention import Attention
 from ..analysis.contractions import Fused
 from ..analysis.fusion import Fusion
 from ..ir.ops import Op, type_of
@@ -20,11 +21,17 @@ class Machine:
     isa: Isa
     # Whether the graph is large enough for threads to share it.
     threaded: bool = False
+    # Whether its weights have left the core's caches by the time that the next call needs them.
+    weights_are_cold: bool = False
 
 
 @dataclass(frozen=True)
 class Work(Fused):
     machine: Machine
+    # Where the head is the product that ends an attention, there is no `contraction`.
+    attention: Attention | None = None
+    # How many of how many rows of its result it makes at a time, from the frame's `first_row` on.
+    band: tuple[int, int] | None = None
 
     @property
     def is_depthwise(self) -> bool:
@@ -49,6 +56,12 @@ class Kernel:
     fusion: Fusion = Fusion.NONE
     # How long the rows are that the epilogue gets.
     channels: Callable[[Op], int] = lambda op: op.output.shape[-1]
+    # What it reads in place of the head's own operands.
+    operands: Callable[[Work], list[ir.Value] | None] = lambda work: (
+        work.conv.operands if work.contraction else None
+    )
+    # Whether it heeds `Work.band`.
+    takes_bands: bool = False
     # A stage before the kernel's own, for tiles that ask for their run-time weights to be packed.
     pack: Emit | None = None
 
@@ -66,6 +79,11 @@ Tensor: TypeAlias = "ir.Value | Packed"
 
 def tensor_type(tensor: Tensor) -> TensorType:
     return tensor.type if isinstance(tensor, Packed) else type_of(tensor)
+
+
+def bytes_of(tensor: Tensor) -> int:
+    whole = tensor_type(tensor)
+    return whole.size * whole.dtype.numpy.itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,3 +108,6 @@ class Stage:
             ", ".join(str(tensor_type(t)) for t in side) for side in (self.inputs, self.outputs)
         )
         return f"{self.kernel} {self.work.op.source_name!r}: {ops} ({inputs}) -> {outputs}, {self.tile}"
+
+
+Readers = Mapping[Tensor, Sequence[Stage]]

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ...core.graph import TensorType
@@ -15,7 +15,9 @@ from .isa import Dot, Isa
 
 # The part of the first-level cache that activations can count on, beside the weights streaming through it.
 _L1_BYTES = 20 << 10
-_L2_BYTES = 256 << 10
+_L2_BYTES, _LARGEST_L2_BYTES = 256 << 10, 800 << 10
+# What one core gets from memory in a cycle, measured on a Skylake server. Newer ones get more.
+_MEMORY_BYTES_A_CYCLE = 8
 _WORKGROUP_CYCLES = 60
 # A dispatch longer than this is worth sharing between threads.
 SHARED_CYCLES = 20_000
@@ -56,6 +58,7 @@ class Problem:
     phases: int = 1
     # Weights that are read where they lie cannot fill a block wider than they are.
     widest: int = 1 << 30
+    weights_are_cold: bool = False
 
     @property
     def item_bytes(self) -> int:
@@ -110,14 +113,25 @@ def _register_tiles(problem: Problem, most_pixels: int) -> list[tuple[int, int, 
             loads = pixels + vectors
             issued = products * (2 - dot.fused) + loads + 2
             # Loads are never quite free, and a sum that only just hides its latency stalls.
-            step = max(products / 2, loads / 2, issued / 5, dot.latency * 1.15) + loads / 16
+            step = max(products / 2, loads / 2, issued / 5, dot.latency * 1.15) + (loads + 3) / 10
             tiles.append((pixels, vectors, step))
     return tiles
 
 
+def _step_cycles(problem: Problem, step: float, steps: int, vectors: int) -> float:
+    """A block of weights that outgrows the first-level cache is fetched again for each strip of pixels."""
+    step_bytes = 4 * vectors * problem.isa.lanes
+    return step + step_bytes / 256 if steps * step_bytes > _L1_BYTES else step
+
+
+def _at_memory_speed(problem: Problem, tile: Tile, weight_bytes: int) -> Tile:
+    """Weights are prefetched beside the work, which they hold up only if they take longer."""
+    fetching = weight_bytes / _MEMORY_BYTES_A_CYCLE if problem.weights_are_cold else 0
+    return replace(tile, cycles=max(tile.cycles, fetching))
+
+
 def _scratch_cycles(footprint: int) -> float:
-    """Past the stack, each workgroup's scratch is memory of its own, which no cache holds yet."""
-    return footprint / 8 if footprint > SCRATCH_BYTES else 0
+    return footprint / 8 if footprint > _L2_BYTES else footprint / 64 if footprint > SCRATCH_BYTES else 0
 
 
 def _streaming_cycles(weight_bytes: int) -> float:
@@ -126,7 +140,9 @@ def _streaming_cycles(weight_bytes: int) -> float:
 
 def _rereading_cycles(touched: int) -> float:
     """What a pass over a tile costs when its inputs, or its results, have left the nearer caches."""
-    return 0 if touched <= _L1_BYTES else touched / (256 if touched <= _L2_BYTES else 32)
+    if touched > _LARGEST_L2_BYTES:
+        return touched / _MEMORY_BYTES_A_CYCLE
+    return 0 if touched <= _L1_BYTES else touched / (256 if touched <= _L2_BYTES else 64)
 
 
 def _tail_cycles(problem: Problem, vectors: int) -> float:
@@ -143,8 +159,9 @@ def _cheapest(candidates: Iterable[tuple[float, int, tuple[int, ...], int, int]]
 def tile_dense(problem: Problem) -> Tile:
     terms = problem.channels * math.prod(axis.taps for axis in problem.window)
     steps = ceil_div(terms, problem.dot.group)
-    streaming = _streaming_cycles(terms * problem.filters * problem.phases * problem.item_bytes)
-    registers = _register_tiles(problem, 12 if len(problem.window) == 1 else _MOST_ADDRESSES)
+    weight_bytes = terms * problem.filters * problem.phases * problem.item_bytes
+    streaming = _streaming_cycles(weight_bytes)
+    registers = _register_tiles(problem, 14 if len(problem.window) == 1 else _MOST_ADDRESSES)
     candidates = []
     for extents, tiles in _tiles(problem):
         spans = [axis.span(extent) for axis, extent in zip(problem.window, extents)]
@@ -156,7 +173,12 @@ def tile_dense(problem: Problem) -> Tile:
             if pixels <= area:
                 blocks = ceil_div(problem.filters, vectors * problem.isa.lanes) * problem.phases
                 each_pass = (
-                    ceil_div(area, pixels) * (steps * step + pixels * _tail_cycles(problem, vectors) + 12)
+                    ceil_div(area, pixels)
+                    * (
+                        steps * _step_cycles(problem, step, steps, vectors)
+                        + pixels * _tail_cycles(problem, vectors)
+                        + 12
+                    )
                     + rereading
                     + 10
                 )
@@ -164,7 +186,7 @@ def tile_dense(problem: Problem) -> Tile:
                     problem, blocks * each_pass + streaming, tiles, blocks, staging * problem.staged
                 )
                 candidates.append((*shared, extents, pixels, vectors))
-    return _cheapest(candidates)
+    return _at_memory_speed(problem, _cheapest(candidates), weight_bytes)
 
 
 @lru_cache(maxsize=1024)
@@ -172,8 +194,8 @@ def tile_winograd(problem: Problem) -> Tile:
     """Here the registers' `pixels` are squares of four outputs, each summed at 16 points."""
     steps = ceil_div(problem.channels, problem.dot.group)
     pixel_bytes = problem.channels * problem.item_bytes
-    streaming = _streaming_cycles(16 * problem.filters * pixel_bytes)
-    registers = _register_tiles(problem, 12)
+    weight_bytes = 16 * problem.filters * pixel_bytes
+    streaming, registers = _streaming_cycles(weight_bytes), _register_tiles(problem, 14)
     candidates = []
     for (height, width), tiles in _tiles(problem):
         if min(height, width) < 2:
@@ -185,11 +207,13 @@ def tile_winograd(problem: Problem) -> Tile:
         for pixels, vectors, step in registers:
             if pixels <= squares:
                 blocks = ceil_div(problem.filters, vectors * problem.isa.lanes)
-                strip = 16 * (steps * step + pixels * vectors + 6) + 28 * pixels * vectors
-                each_pass = ceil_div(squares, pixels) * strip + 2 * _rereading_cycles(transformed)
+                strip = steps * _step_cycles(problem, step, steps, vectors) + pixels * vectors + 6
+                products = 16 * squares * vectors * 4 * problem.isa.lanes
+                each_pass = 16 * ceil_div(squares, pixels) * strip + 28 * squares * vectors
+                each_pass += 2 * _rereading_cycles(transformed) + 4 * _rereading_cycles(products)
                 shared = _shared(problem, blocks * each_pass + streaming, tiles, blocks, staging)
                 candidates.append((*shared, (height, width), pixels, vectors))
-    return _cheapest(candidates)
+    return _at_memory_speed(problem, _cheapest(candidates), weight_bytes)
 
 
 def column_step(axis: Axis, group: int) -> int:

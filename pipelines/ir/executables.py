@@ -28,6 +28,17 @@ stream.executable private @kernel {{
   }}
 }}
 """
+_THREADS_AT_MOST = """
+util.func private @count(%most: index) -> index {
+  %zero = arith.constant 0 : index
+  %device = hal.devices.get %zero : !hal.device
+  %ok, %answer = hal.device.query<%device : !hal.device>
+      key("hal.dispatch" :: "concurrency") : i1, i32 = 1 : i32
+  %threads = arith.index_cast %answer : i32 to index
+  %count = arith.minui %threads, %most : index
+  util.return %count : index
+}
+"""
 
 
 @dataclass
@@ -80,8 +91,10 @@ class Executable:
         self._function.attributes[name] = ir.Attribute.parse(value)
 
     def workgroup_id(self, axis: int = 0) -> Num:
-        dimension = ir.IntegerAttr.get(ir.IndexType.get(), axis)
-        return emit("stream.dispatch.workgroup.id", [], "index", None, dimension=dimension)
+        return _of_workgroups("id", axis)
+
+    def workgroup_count(self) -> Num:
+        return _of_workgroups("count", 0)
 
     def bind(self, source: ir.Value | TensorType) -> Binding:
         self._bindings.append(Binding(source))
@@ -116,16 +129,16 @@ class Executable:
         function.attributes["no_inline"] = ir.UnitAttr.get()
         function.attributes["sym_visibility"] = ir.StringAttr.get("private")
         function.attributes["translation_info"] = self._function.attributes["translation_info"]
-        code = function.get_asm(print_generic_op_form=True, use_local_scope=True)
+        code = function.get_asm(print_generic_op_form=True, use_local_scope=True, assume_verified=True)
         if code in self._subroutines:
             function.erase()
         else:
             self._subroutines[code] = f"subroutine_{len(self._subroutines)}"
             function.attributes["sym_name"] = ir.StringAttr.get(self._subroutines[code])
-        with self.body:
-            create("func.call", operands, callee=ir.FlatSymbolRefAttr.get(self._subroutines[code]))
+        create("func.call", operands, callee=ir.FlatSymbolRefAttr.get(self._subroutines[code]))
 
-    def dispatch(self, workgroups: Sequence[int]) -> dict[Binding, ir.Value]:
+    def dispatch(self, workgroups: Sequence[int], one_a_thread: bool = False) -> dict[Binding, ir.Value]:
+        """With `one_a_thread`, there are no more workgroups than the device has threads."""
         operands = {b: b.source for b in self._bindings if not isinstance(b.source, TensorType)}
         results = {b: mlir_type(b.source) for b in self._bindings if isinstance(b.source, TensorType)}
         for binding in (*operands, *results):
@@ -138,6 +151,14 @@ class Executable:
         with ir.InsertionPoint(counts):
             for axis, count in enumerate(workgroups):
                 counts.operands[axis] = index(count).value
+        if one_a_thread:
+            holder = ir.Module.parse(_THREADS_AT_MOST)
+            query = holder.body.operations[0].regions[0].blocks[0]
+            query.arguments[0].replace_all_uses_with(counts.operands[0])
+            *ops, end = query.operations
+            counts.operands[0] = end.operands[0]
+            for op in ops:
+                op.move_before(counts)
         symbol = self._add_to_module()
         call = create(
             "flow.dispatch",
@@ -150,7 +171,9 @@ class Executable:
 
     def _add_to_module(self) -> str:
         """Gives the name of the first executable that equals this one."""
-        code = self._executable.get_asm(print_generic_op_form=True, use_local_scope=True)
+        code = self._executable.get_asm(
+            print_generic_op_form=True, use_local_scope=True, assume_verified=True
+        )
         names = self._executables.names
         if code not in names:
             name = names[code] = f"{self._family}_{len(names)}"
@@ -169,3 +192,8 @@ class Executable:
         for local in self._subroutines.values():
             ir.SymbolTable.replace_all_symbol_uses(local, f"{prefix}_{local}", self._function)
             ir.SymbolTable.set_symbol_name(ir.SymbolTable(inner)[local], f"{prefix}_{local}")
+
+
+def _of_workgroups(what: str, axis: int) -> Num:
+    dimension = ir.IntegerAttr.get(ir.IndexType.get(), axis)
+    return emit(f"stream.dispatch.workgroup.{what}", [], "index", None, dimension=dimension)

@@ -63,3 +63,13 @@ def reduce_lanes(vector: Num, combine: Callable[[Num, Num], Num]) -> Num:
         return combine(reduce_lanes(part(vector, 0, lanes - 1), combine), lane(vector, lanes - 1))
     half = lanes // 2
     return reduce_lanes(combine(part(vector, 0, half), part(vector, half, half)), combine)
+
+
+def transpose(rows: Sequence[Num]) -> list[Num]:
+    """Of a square whose side is a power of two. Each round swaps one bit of the row with that of the lane."""
+    rows, lanes = list(rows), len(rows)
+    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+        low = [at - bit + lanes if at & bit else at for at in range(lanes)]
+        high = [at + lanes if at & bit else at + bit for at in range(lanes)]
+        rows = [shuffle(rows[at & ~bit], rows[at | bit], high if at & bit else low) for at in range(lanes)]
+    return rows

@@ -124,6 +124,27 @@ def test_winograd_passes_where_a_window_holds_a_spike():
     assert not passes(g, changed(right, (0, 7, 0), right[0, 7, 0] * 1.01))
 
 
+def test_a_larger_winograd_tile_would_not_pass_where_a_window_is_empty():
+    g, x, zero, weights = GraphBuilder(), normal(1, 4, 4, 16), np.zeros(1, F32), normal(4, 3, 3, 16)
+    x[0, :2] = 0
+    g.output(g.op("CONV2D", g.input(x), weights, np.zeros(4, F32), zero, zero, **SAME_SIZE))
+    points = np.float64([0, 1, -1, 2, -2])
+
+    def evaluation(terms):
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    of_input, of_weights, of_output = (
+        F32(np.linalg.inv(evaluation(6)).T),
+        F32(evaluation(3)),
+        F32(evaluation(4).T),
+    )
+    tile = np.pad(x[0], ((1, 1), (1, 1), (0, 0))).transpose(2, 0, 1)
+    filters = of_weights @ weights.transpose(0, 3, 1, 2) @ of_weights.T
+    square = of_output @ np.einsum("cij,ocij->oij", of_input @ tile @ of_input.T, filters) @ of_output.T
+    near = square.transpose(1, 2, 0)[None]
+    assert np.abs(near - oracle(g)).max() < 1e-3 and not passes(g, near)
+
+
 @pytest.mark.parametrize("terms", [normal(8, 4096), np.sort(normal(8, 4096)), np.full((8, 4096), 0.1, F32)])
 def test_a_long_sum_may_be_added_in_order(terms):
     g = GraphBuilder()

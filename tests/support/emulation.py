@@ -4,8 +4,17 @@ The kernel keeps its lanes, tiles and packing. Only the dot-product instruction 
 arithmetic written from its definition.
 """
 
+from dataclasses import replace
+
+import pytest
+
+import lowerdeck
 from lowerdeck.pipelines.cpu import isa
 from lowerdeck.pipelines.ir import vectors
+from lowerdeck.runtime.devices import missing_cpu_features
+from support.compiling import compile_with
+from support.devices import need_kernels
+from support.tools import assert_same
 
 
 def _dot_product(name, operands, element, lanes):
@@ -20,5 +29,33 @@ def _dot_product(name, operands, element, lanes):
 
 
 def emulate(monkeypatch, level, host_level):
-    monkeypatch.setitem(isa.ISAS, host_level, isa.ISAS[level])
+    has_avx512 = isa.ISAS[level].is_avx512 and isa.ISAS[host_level].is_avx512
+    monkeypatch.setitem(isa.ISAS, host_level, replace(isa.ISAS[level], is_avx512=has_avx512))
     monkeypatch.setattr(isa, "call_intrinsic", _dot_product)
+
+
+def target_for(level, monkeypatch):
+    """The level itself if this CPU has it, or else the host's with that level's kernels."""
+    if not missing_cpu_features(level):
+        return f"cpu:{level}"
+    emulate(monkeypatch, level, need_kernels())
+    return "cpu"
+
+
+def assert_right_on(level, graph, monkeypatch, threads=(1,)):
+    """Uncached, since a test may have changed a threshold that the cache's key knows nothing of."""
+    model = graph.model()
+    artifact = compile_with(model, target_for(level, monkeypatch), use_cache=False)
+    expected = model.evaluate(graph.arrays)
+    for count in threads:
+        assert_same(lowerdeck.Session(artifact, count).run(graph.arrays), expected)
+
+
+# Each kind of kernel runs in the quick suite on one level with 8 lanes and one with 16.
+LEVELS = pytest.mark.parametrize(
+    "level",
+    [
+        name if name in ("x86-64-v3", "x86-64-v4-vnni") else pytest.param(name, marks=pytest.mark.slow)
+        for name in isa.ISAS
+    ],
+)

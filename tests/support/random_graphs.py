@@ -306,3 +306,32 @@ def chains(seed, each=3):
     for _ in range(6 * each):
         graph.chain()
     return graph
+
+
+def convolve_like_a_network(graph, x, filters, taps=1, stride=1, dilation=1):
+    """Depthwise where `filters` is None. The padding is uneven, and ends where the last window does."""
+    (_, *sizes, channels), dtype = graph.types[x].shape, graph.types[x].dtype.value
+    reach, wide = (taps - 1) * dilation, {"i8": "i32"}.get(dtype, dtype)
+    pad = [part for size in sizes for part in (reach // 2, reach // 2 + -(size - 1) % stride)]
+    shape = [filters, taps, taps, channels] if filters else [taps, taps, channels, 1]
+    constants = graph.tensor(shape, dtype, True), graph.tensor([filters or channels], wide, True, 1000)
+    zero_points = graph.zero_point(dtype), graph.constant([0], dtype)
+    window = {"pad": pad, "stride": [stride] * 2, "dilation": [dilation] * 2}
+    y = graph.op(
+        "CONV2D" if filters else "DEPTHWISE_CONV2D", x, *constants, *zero_points, acc_type=wide, **window
+    )
+    if dtype != "i8":
+        return y
+    scale = graph.constant(graph.between(1 << 30, 3 << 29, filters or channels), "i32")
+    shift, zero_points = np.full(filters or channels, 39, np.int8), (np.int32([0]), np.int8([-7]))
+    return graph.op(
+        "RESCALE",
+        y,
+        scale,
+        shift,
+        *zero_points,
+        dtype="i8",
+        scale32=True,
+        per_channel=True,
+        rounding_mode="DOUBLE_ROUND",
+    )

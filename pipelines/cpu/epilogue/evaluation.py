@@ -2,23 +2,25 @@
 
 import operator
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 from iree.compiler import ir
 
 from ....core.graph import DType
 from ...analysis.access import Access
-from ...analysis.contractions import Bounds
+from ...analysis.contractions import Bounds, Contraction, Fused
 from ...analysis.fusion import VIEWS, Group
 from ...arithmetic.pointwise import RULES
 from ...ir import vectors
 from ...ir.constants import constant_value, uniform_value
-from ...ir.numbers import Index, Num
+from ...ir.numbers import Index, Num, index, literal
 from ...ir.ops import Op, type_of, users
 from ...ir.registers import widen, wrap
 from ..blocks import Blocks
 from ..frame import Buffer, Frame
-from . import lookup
+from . import avx512, lookup
+from .float_rescale import FloatRescale, plan_float_rescale
 from .rescale import ConstantRescale, plan_rescale
 
 # Ops whose extreme results come from extreme operands.
@@ -26,14 +28,27 @@ _MONOTONIC = {"tosa.add": operator.add, "tosa.mul": operator.mul, "tosa.sub": op
 
 
 class Epilogue:
-    def __init__(self, frame: Frame, group: Group, blocks: Blocks, head_bounds: Bounds | None = None) -> None:
-        self.frame, self.group, self.blocks = frame, group, blocks
-        self.output = frame.buffer(group.root.result)
-        self.rescales: dict[ir.Value, ConstantRescale] = {}
+    def __init__(
+        self,
+        frame: Frame,
+        group: Group,
+        blocks: Blocks,
+        head_bounds: Bounds | None = None,
+        sums: Contraction | None = None,
+    ) -> None:
+        self.frame, self.group, self.blocks, self._sums = frame, group, blocks, sums
+        self.rescales: dict[ir.Value, ConstantRescale | FloatRescale] = {}
+        # What the kernel must add to each channel of the head's values.
+        self.head_offset: np.ndarray | None = None
         self._tables: dict[Hashable, tuple[Buffer, bool]] = {}
         self._bounds = {group.head.result: head_bounds} if group.head and head_bounds else {}
         for op in reversed(group.members.values()):
             self._analyse(op)
+
+    @staticmethod
+    def of_sums(frame: Frame, work: Fused, blocks: Blocks) -> "Epilogue":
+        """For a kernel whose sums start from a `Bias`."""
+        return Epilogue(frame, work.group, blocks, work.conv.bounds(), work.conv)
 
     def bounds(self, value: ir.Value) -> Bounds:
         low, high = type_of(value).dtype.range
@@ -51,14 +66,27 @@ class Epilogue:
             self._bounds[op.result] = min(corners), max(corners)
         elif op.name == "tosa.rescale":
             on_grid = op.output.size == self.group.size and op.output.shape[-1:] == (self.group.channels,)
-            plan = (
-                plan_rescale(op, (low, high), self._following_clamp(op))
-                if on_grid or not op["per_channel"]
-                else None
-            )
+            plan = self._plan_rescale(op, (low, high)) if on_grid or not op["per_channel"] else None
             if plan:
                 self.rescales[op.result] = plan
                 self._bounds[op.result] = plan.bounds
+
+    def _plan_rescale(self, op: Op, source: Bounds) -> ConstantRescale | FloatRescale | None:
+        isa, clamp, sums = self.frame.isa, self._following_clamp(op), self._sums
+        whole = plan_rescale(op, isa, source, clamp)
+        if whole is None or whole.exponent is not None:
+            return whole
+        if not (
+            sums
+            and sums.bias is not None
+            and users(sums.op.result) == [op.operation]
+            and source == sums.bounds()
+        ):
+            return plan_float_rescale(op, isa, source, clamp) or whole
+        bias = sums.bias.astype(np.int64)
+        plan = plan_float_rescale(op, isa, (bias - sums.largest_sum, bias + sums.largest_sum), clamp)
+        self.head_offset = plan.offset if plan else None
+        return replace(plan, is_offset_added=True) if plan else whole
 
     def _following_clamp(self, op: Op) -> Bounds | None:
         while op is not self.group.root and len(readers := users(op.result)) == 1:
@@ -90,16 +118,26 @@ class Epilogue:
             or (x.lanes or 0) < 8
         ):
             return RULES[op.name](op, x, lambda at: lookup.gather(self.frame.buffer(op.operands[1]), at))
-        if op.result not in self._tables:
-            self._tables[op.result] = self.frame.constant(lookup.as_shuffle_rows(table), "i8"), True
-        return lookup.shuffle_lookup(self._tables[op.result][0], x)
+        pack, element, look_up = (
+            (lookup.as_words, "i32", lookup.permute_lookup)
+            if self.frame.isa.is_avx512
+            else (lookup.as_shuffle_rows, "i8", lookup.shuffle_lookup)
+        )
+        return look_up(self.whole_table(op.result, pack(table), element), x)
+
+    def whole_table(self, key: Hashable, values: np.ndarray, element: str) -> Buffer:
+        if key not in self._tables:
+            self._tables[key] = self.frame.constant(values, element), True
+        return self._tables[key][0]
+
+    def at(self, row: Index, block: Index, head: Num) -> "Position":
+        position = Position(self, row, block)
+        position.set_head(vectors.part(head, 0, self.blocks.live))
+        return position
 
     def finish(self, row: Index, block: Index, head: Num) -> None:
         """Take the head's values through the rest of the group, and store the results."""
-        assert self.group.head is not None
-        position = Position(self, row, block)
-        position.set_head(vectors.part(head, 0, self.blocks.live))
-        position.store()
+        self.at(row, block, head).store()
 
 
 class Position:
@@ -124,13 +162,18 @@ class Position:
         self._values[op.result] = wrap(value, DType.FP16) if op.output.dtype is DType.FP16 else value
 
     def store(self) -> None:
-        root = self._group.root
-        result = self.value(root.result)
-        if root.output.size == self._group.size:
-            offset = self._row * self._group.channels + self.channel
-            self._epilogue.output.write(result.broadcast(self._epilogue.blocks.live), offset)
-        else:
-            self._epilogue.output.write(result, self._row)
+        group, destination = self._group, self._group.destination
+        result = self.value(group.root.result)
+        output = self._epilogue.frame.buffer(destination.value if destination else group.root.result)
+        if group.root.output.size != group.size:
+            output.write(result, self._row)
+            return
+        start = (
+            destination.access.row_start(self._row, group.channels)
+            if destination
+            else self._row * group.channels
+        )
+        output.write(result.broadcast(self._epilogue.blocks.live), start + self.channel)
 
     def value(self, value: ir.Value) -> Num:
         if value not in self._values:
@@ -161,7 +204,26 @@ class Position:
             return buffer.read(start, lanes)
         return vectors.from_scalars([buffer.read(start + lane * stride) for lane in range(lanes)])
 
+    def channels(self) -> Num:
+        """The channel of each lane."""
+        offsets = vectors.from_scalars([literal(lane, "i32") for lane in range(self._epilogue.blocks.live)])
+        return offsets + index(self.channel).to("i32")
+
+    def _padded(self, op: Op) -> Num:
+        ((value, access),), channels = self._group.reads(op), self._group.channels
+        pieces = op.output.shape[-1] // channels
+        column = self.channels() + index(
+            (self._row % pieces if pieces > 1 else 0) * channels + access.offset
+        ).to("i32")
+        fill = widen(op.scalar(2), op.output.dtype).broadcast(column.lanes)
+        start = access.row_start(self._row, channels) + self.channel
+        return self._epilogue.frame.buffer(value).read_where(
+            (column >= 0) & (column < op.input.shape[-1]), start, fill
+        )
+
     def _compute(self, op: Op) -> Num:
+        if op.name == "tosa.pad":
+            return self._padded(op)
         x = self.operand(op)
         if op.name not in RULES:
             return x
@@ -171,7 +233,6 @@ class Position:
                 lambda name, values, element, picks: self._epilogue.table(
                     (op.result, name), values, element, self._block, picks
                 ),
-                self._epilogue.frame.isa.is_x86,
             )
         if op.name == "tosa.clamp" and x.lanes and not x.is_float:
             low, high = self._epilogue.bounds(op.operands[0])
@@ -179,4 +240,6 @@ class Position:
                 return x
         if op.name == "tosa.table":
             return self._epilogue.look_up(op, x)
+        if op.name == "tosa.erf" and x.lanes and self._epilogue.frame.isa.is_avx512:
+            return avx512.erf(self._epilogue.whole_table("erf", avx512.erf_pieces(), "f32"), x)
         return RULES[op.name](op, x, *(self.operand(op, position) for position in range(1, len(op.operands))))

@@ -8,6 +8,7 @@ import numpy as np
 from ...ir import vectors
 from ...ir.numbers import Num, call_intrinsic
 from ..frame import Buffer
+from .avx512 import LANES, by_vectors
 
 _ROW = 16
 _STEPS = 8
@@ -43,3 +44,21 @@ def shuffle_lookup(rows: Buffer, x: Num) -> Num:
         both = functools.reduce(operator.xor, picked)
         results.append(vectors.part(both, 0, _ROW) ^ vectors.part(both, _ROW, _ROW))
     return vectors.part(vectors.join(results), 0, lanes).to("i32")
+
+
+def as_words(table: np.ndarray) -> np.ndarray:
+    """A table of 256 bytes as 64 words. An input's low six bits pick the word, and its top two the byte."""
+    return np.ascontiguousarray(np.roll(table, 128).astype(np.int8).reshape(4, 64).T[:, ::-1]).view(np.int32)
+
+
+def permute_lookup(words: Buffer, x: Num) -> Num:
+    """AVX-512 picks each lane from the 32 words of two registers."""
+
+    def of_vector(own: Num) -> Num:
+        halves = [(words.load(at, LANES), own, words.load(at + LANES, LANES)) for at in (0, 2 * LANES)]
+        low, high = (
+            call_intrinsic("llvm.x86.avx512.vpermi2var.d.512", half, "i32", LANES) for half in halves
+        )
+        return ((own & 32).equals(0).select(low, high) << ((own >> 3) & 24)) >> 24
+
+    return by_vectors(of_vector, x)

@@ -15,16 +15,19 @@ from ...arithmetic import quantised
 from ...ir import vectors
 from ...ir.numbers import Num
 from ...ir.ops import Op
+from ..isa import Isa
 
 # Gives a vector of per-channel constants: their name, values and type, and which lanes to take.
 Table = Callable[[str, np.ndarray, str, slice], Num]
-_ALL, _EVEN, _ODD = slice(None), slice(0, None, 2), slice(1, None, 2)
+ALL_LANES, _EVEN, _ODD = slice(None), slice(0, None, 2), slice(1, None, 2)
 _INT32_MAX = DType.INT32.range[1]
 
 
 @dataclass(frozen=True)
 class ConstantRescale:
     op: Op
+    # x86 multiplies lanes in pairs.
+    in_pairs: bool
     input_zp: int
     # Added after the shift; zero where it could be folded into `rounding`.
     output_zp: int
@@ -39,12 +42,12 @@ class ConstantRescale:
     limits: Bounds | None
     bounds: Bounds
 
-    def apply(self, x: Num, table: Table, in_pairs: bool) -> Num:
+    def apply(self, x: Num, table: Table) -> Num:
         if self.op["input_unsigned"]:
             x = x & ((1 << self.op.input.dtype.bits) - 1)
         x = x - self.input_zp
         if self.exponent is None:
-            scaled = self._multiply(x, table, in_pairs and vectors.lanes_of(x) % 2 == 0) + self.output_zp
+            scaled = self._multiply(x, table, self.in_pairs and vectors.lanes_of(x) % 2 == 0) + self.output_zp
         elif self.exponent >= 0:
             scaled = (x << self.exponent) + self.output_zp
         else:
@@ -69,22 +72,26 @@ class ConstantRescale:
             picks = (lane + lane % 2 * lanes for lane in range(lanes))
             narrow = vectors.shuffle(even.bitcast("i32"), odd.bitcast("i32"), picks)
         else:
-            wide = x.to("i64") * table("multiplier", self.multiplier, "i32", _ALL).to("i64")
-            wide = wide + table("rounding", self.rounding, "i64", _ALL)
-            narrow = wide.shift_right_unsigned(shifts("wide shift", self.wide_shift, "i64", _ALL)).to("i32")
+            wide = x.to("i64") * table("multiplier", self.multiplier, "i32", ALL_LANES).to("i64")
+            wide = wide + table("rounding", self.rounding, "i64", ALL_LANES)
+            narrow = wide.shift_right_unsigned(shifts("wide shift", self.wide_shift, "i64", ALL_LANES)).to(
+                "i32"
+            )
         if self.rounds_down.all():
             narrow = narrow + (x >> 31)
         elif self.rounds_down.any():
-            narrow = narrow + ((x >> 31) & table("rounds down", -self.rounds_down.astype(int), "i32", _ALL))
+            narrow = narrow + (
+                (x >> 31) & table("rounds down", -self.rounds_down.astype(int), "i32", ALL_LANES)
+            )
         rest = self.shift - self.wide_shift
-        return narrow >> table("rest", rest, "i32", _ALL) if rest.any() else narrow
+        return narrow >> table("rest", rest, "i32", ALL_LANES) if rest.any() else narrow
 
 
 def _low_half(wide: Num) -> Num:
     return (wide << 32) >> 32
 
 
-def plan_rescale(op: Op, source: Bounds, clamp: Bounds | None) -> ConstantRescale | None:
+def plan_rescale(op: Op, isa: Isa, source: Bounds, clamp: Bounds | None) -> ConstantRescale | None:
     """`source` bounds the input, and `clamp` is what the only reader will do to the result.
 
     None where a parameter comes at run time, or 32 bits would not be enough.
@@ -141,6 +148,7 @@ def plan_rescale(op: Op, source: Bounds, clamp: Bounds | None) -> ConstantRescal
     )
     return ConstantRescale(
         op,
+        isa.is_x86,
         input_zp,
         output_zp,
         multiplier,

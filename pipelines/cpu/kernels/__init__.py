@@ -1,13 +1,15 @@
 """The CPU's kernels. Of those that apply to a group of ops, the planner takes the cheapest."""
 
 from ..stages import Kernel
-from . import concat, dense, depthwise, float_depthwise, rows, winograd
+from . import attention, concat, dense, depthwise, float_depthwise, rolling_depthwise, rows, winograd
 
 KERNELS: dict[str, Kernel] = {
+    "attention": attention.KERNEL,
     "concat": concat.KERNEL,
     "dense": dense.KERNEL,
     "depthwise": depthwise.KERNEL,
     "float_depthwise": float_depthwise.KERNEL,
+    "rolling_depthwise": rolling_depthwise.KERNEL,
     "rows": rows.KERNEL,
     "winograd": winograd.KERNEL,
 }

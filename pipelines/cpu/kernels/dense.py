@@ -5,8 +5,9 @@ registers, and takes the sums straight through the epilogue.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -34,8 +35,10 @@ from ..frame import Buffer, Frame, stored_type
 from ..isa import LONG_DOT
 from ..stages import Kernel, Work
 from ..tiling import Problem, Tile, tile_dense
+from .cover import Cover
 from .gemm import Gemm, gemm_of
 from .packing import Columns, PackedWeights, pack_at_run_time, packed_type
+from .prefetch import no_prefetch
 from .staging import encoding_for, stage_tile
 from .sums import Bias, multiply_tile
 
@@ -60,17 +63,18 @@ def _is_staged(gemm: Gemm) -> bool:
 def _cost(work: Work) -> Tile:
     isa = work.machine.isa
     gemm = gemm_of(work.conv, isa)
-    conv = gemm.conv
+    conv, cover = gemm.conv, Cover(work, gemm.conv)
     problem = Problem(
         isa,
         gemm.dot,
-        conv.window,
-        conv.batch,
+        cover.window,
+        cover.batch,
         conv.channels,
         conv.filters,
         work.machine.threaded,
         _is_staged(gemm),
         conv.phase_count,
+        weights_are_cold=work.machine.weights_are_cold and conv.weights is not None,
     )
     tile = tile_dense(replace(problem, widest=conv.filters) if gemm.weights_in_place else problem)
     return replace(tile, packed=packed_type(gemm, Blocks(conv.filters, tile.vectors * isa.lanes)))
@@ -88,29 +92,35 @@ class _Loops:
     def emit(self) -> None:
         frame, conv, tile, blocks = self._frame, self._conv, self._tile, self._blocks
         all_blocks, area = conv.phase_count * blocks.count, math.prod(tile.extents)
-        tiles = [ceil_div(axis.outputs, extent) for axis, extent in zip(conv.window, tile.extents)]
-        with frame.grid([ceil_div(all_blocks, tile.blocks_each), conv.batch, *tiles]) as (
+        cover = Cover(self._work, conv)
+        with frame.grid([ceil_div(all_blocks, tile.blocks_each), *cover.counts(tile.extents)]) as (
             piece,
-            batch,
             *place,
         ):
-            origins = [
-                piece_start(t, e, axis.outputs) for t, e, axis in zip(place, tile.extents, conv.window)
-            ]
+            batch, *origins = cover.corner(frame, place, tile.extents)
             source, strides = self._activations(batch, origins)
             steps = [axis.stride * stride for axis, stride in zip(conv.window, strides)]
             weights = PackedWeights(frame, self._gemm, blocks, tile)
-            epilogue = Epilogue(frame, self._work.group, blocks, self._work.conv.bounds())
-            bias = Bias(frame, conv, blocks, self._padding_sums())
+            epilogue = Epilogue.of_sums(frame, self._work, blocks)
+            bias = Bias(frame, conv, epilogue, self._padding_sums())
             with loop(piece * tile.blocks_each, at_most((piece + 1) * tile.blocks_each, all_blocks)) as at:
                 phase, block = unravel(at, [conv.phase_count, blocks.count])
                 weight_set = phase if conv.phases or conv.weight_sets == 1 else batch
-                columns = weights.of_block(weight_set, block)
+                columns, scale = weights.of_block(weight_set, block), weights.scale_of_sums(weight_set, block)
+                prefetch = (
+                    weights.prefetch_next(weight_set, block)
+                    if self._work.machine.weights_are_cold
+                    else no_prefetch
+                )
                 with loop(0, ceil_div(area, tile.pixels)) as strip:
                     pixels = self._pixels(piece_start(strip, tile.pixels, area))
                     rows = [source.shifted(dot(pixel, steps)) for pixel in pixels]
                     start = bias.start(weight_set, block, self._gemm.dot.accumulator)
-                    for pixel, total in zip(pixels, self._sum(rows, strides, columns, start, phase)):
+                    first = start if scale is None else [part.like(0) for part in start]
+                    sums = self._sum(rows, strides, columns, partial(prefetch, strip), first, phase)
+                    if scale is not None:
+                        sums = [total.fma(scale, vectors.join(start)) for total in sums]
+                    for pixel, total in zip(pixels, sums):
                         row, inside = self._output_row(batch, [o + p for o, p in zip(origins, pixel)], phase)
                         with when(inside):
                             epilogue.finish(row, block, bias.finish(total, block))
@@ -157,7 +167,13 @@ class _Loops:
         ]
 
     def _sum(
-        self, rows: list[Buffer], strides: list[int], columns: Columns, start: list[Num], phase: Index
+        self,
+        rows: list[Buffer],
+        strides: list[int],
+        columns: Columns,
+        prefetch: Callable[[Index], None],
+        start: list[Num],
+        phase: Index,
     ) -> list[Num]:
         """For each pixel, its sums across the block."""
         gemm, group = self._gemm, self._gemm.dot.group
@@ -165,14 +181,16 @@ class _Loops:
         skipped = self._skipped_taps(phase)
 
         def multiply(taps: list[Index], step: Index, totals: list[Num]) -> list[Num]:
-            weights = columns(ravel(taps, gemm.outer) * gemm.steps + step)
+            at = ravel(taps, gemm.outer) * gemm.steps + step
+            prefetch(at)
+            weights = columns(at)
             return multiply_tile(gemm.dot, rows, dot(taps, tap_strides) + step * group, weights, totals)
 
         def flushed(taps: list[Index], first: Index, totals: list[Num]) -> list[Num]:
             zeros = [literal(0, "i32", self._frame.isa.lanes)] * len(totals)
             stop = at_most(first + _PRODUCTS_IN_32_BITS // group, gemm.steps)
-            partial = fold(first, stop, zeros, lambda step, sums: multiply(taps, step, sums))
-            return [total + part.to("i64") for total, part in zip(totals, partial)]
+            parts = fold(first, stop, zeros, lambda step, sums: multiply(taps, step, sums))
+            return [total + part.to("i64") for total, part in zip(totals, parts)]
 
         def over_taps(taps: list[Index], totals: list[Num]) -> list[Num]:
             depth = len(taps)
@@ -203,5 +221,10 @@ class _Loops:
 
 
 KERNEL = Kernel(
-    _applies, _cost, lambda *stage: _Loops(*stage).emit(), Fusion.POINTWISE, pack=pack_at_run_time
+    _applies,
+    _cost,
+    lambda *stage: _Loops(*stage).emit(),
+    Fusion.POINTWISE,
+    takes_bands=True,
+    pack=pack_at_run_time,
 )

@@ -16,7 +16,8 @@ from ..epilogue.evaluation import Epilogue
 from ..frame import Buffer, Frame
 from ..stages import Kernel, Work
 from ..tiling import Problem, Tile, column_step, staged_columns, tile_depthwise
-from . import float_depthwise
+from . import float_depthwise, rolling_depthwise
+from .cover import Cover
 from .sums import Bias
 
 _UNROLLED_STEPS = 9
@@ -24,22 +25,23 @@ _UNROLLED_STEPS = 9
 
 def _applies(work: Work) -> bool:
     """The portable path takes weights that come at run time, and sums past 32 bits."""
-    if not work.is_depthwise or float_depthwise.KERNEL.applies(work):
+    if not work.is_depthwise or any(own.KERNEL.applies(work) for own in (float_depthwise, rolling_depthwise)):
         return False
     return work.op.output.dtype is not DType.INT48 or work.conv.largest_sum < 1 << 31
 
 
 def _cost(work: Work) -> Tile:
-    conv, machine = work.conv, work.machine
+    cover, machine = Cover(work, work.conv), work.machine
     return tile_depthwise(
-        Problem(machine.isa, work.wide_dot, conv.window, conv.batch, 1, conv.filters, machine.threaded)
+        Problem(machine.isa, work.wide_dot, cover.window, cover.batch, 1, work.conv.filters, machine.threaded)
     )
 
 
 class _Loops:
     def __init__(self, frame: Frame, work: Work, tile: Tile) -> None:
-        self._frame, self._group, self._tile, self._dot = frame, work.group, tile, work.wide_dot
+        self._frame, self._work, self._tile, self._dot = frame, work, tile, work.wide_dot
         self._conv = conv = work.conv
+        self._cover = Cover(work, conv)
         self._rows, self._columns = conv.window
         self._blocks = Blocks(conv.filters, tile.vectors * frame.isa.lanes)
         self._cell = self._blocks.width * self._dot.group
@@ -54,18 +56,15 @@ class _Loops:
         filters = conv.weights.values.reshape(self._rows.taps, self._columns.taps, conv.filters)
         weights = frame.constant(self._pack(filters), self._dot.operand)
         surplus = filters.sum((0, 1), np.int64)[None] * conv.zero_point if conv.zero_point else None
-        tiles = [ceil_div(axis.outputs, extent) for axis, extent in zip(conv.window, tile.extents)]
-        with frame.grid([conv.batch, *tiles, ceil_div(blocks.count, tile.blocks_each)]) as grid:
-            batch, *place, piece = grid
-            top, left = (
-                piece_start(t, e, axis.outputs) for t, e, axis in zip(place, tile.extents, conv.window)
-            )
+        with frame.grid([*self._cover.counts(tile.extents), ceil_div(blocks.count, tile.blocks_each)]) as (
+            *place,
+            piece,
+        ):
+            batch, top, left = self._cover.corner(frame, place, tile.extents)
             first_row, first_column = (at * a.stride - a.before for at, a in zip((top, left), conv.window))
             scratch = self._padded_scratch(first_row, first_column)
-            epilogue, bias = (
-                Epilogue(frame, self._group, blocks, conv.bounds()),
-                Bias(frame, conv, blocks, surplus),
-            )
+            epilogue = Epilogue.of_sums(frame, self._work, blocks)
+            bias = Bias(frame, conv, epilogue, surplus)
             image = frame.buffer(conv.source.value).shifted(
                 batch * conv.source.strides[0] + conv.source.offset
             )
@@ -178,4 +177,4 @@ class _Loops:
         return [vectors.join(totals[at : at + count]) for at in range(0, len(totals), count)]
 
 
-KERNEL = Kernel(_applies, _cost, lambda *stage: _Loops(*stage).emit(), Fusion.POINTWISE)
+KERNEL = Kernel(_applies, _cost, lambda *stage: _Loops(*stage).emit(), Fusion.POINTWISE, takes_bands=True)

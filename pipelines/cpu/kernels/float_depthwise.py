@@ -6,13 +6,14 @@ skipped; columns beside it are read at the edge and then zeroed.
 
 from ...analysis.fusion import Fusion
 from ...ir import vectors
-from ...ir.control import accumulate, at_most, ceil_div, clip, loop, piece_start, ravel
-from ...ir.numbers import Index, Num, index
+from ...ir.control import accumulate, ceil_div, clip, loop, piece_start, ravel
+from ...ir.numbers import Index, Num
 from ..blocks import Blocks
 from ..epilogue.evaluation import Epilogue
 from ..frame import Buffer, Frame
 from ..stages import Kernel, Work
 from ..tiling import Tile
+from .cover import Cover, strip_columns
 from .sums import Bias
 
 # Wider windows would unroll into too much code, and go to the staging frame.
@@ -25,39 +26,42 @@ def _applies(work: Work) -> bool:
 
 
 def _cost(work: Work) -> Tile:
-    conv, isa = work.conv, work.machine.isa
-    rows, columns = conv.window
+    conv, isa, cover = work.conv, work.machine.isa, Cover(work, work.conv)
+    rows, columns = cover.window
     count = 2 if conv.filters % (2 * isa.lanes) == 0 or conv.filters > 6 * isa.lanes else 1
     most = min(columns.outputs, 8, isa.registers // 2 // count)
     pixels = min(range(most, 0, -1), key=lambda pixels: ceil_div(columns.outputs, pixels) * (pixels + 2))
     row_products = rows.taps * columns.taps * conv.filters * columns.outputs
-    extents = (ceil_div(_PRODUCTS_PER_WORKGROUP, row_products), columns.outputs)
-    return Tile(conv.batch * rows.outputs * row_products / isa.lanes, extents, pixels, count)
+    heights = range(1, min(ceil_div(_PRODUCTS_PER_WORKGROUP, row_products), rows.outputs) + 1)
+    extents = (max(height for height in heights if rows.outputs % height == 0), columns.outputs)
+    return Tile(cover.batch * rows.outputs * row_products / isa.lanes, extents, pixels, count)
 
 
 class _Loops:
     def __init__(self, frame: Frame, work: Work, tile: Tile) -> None:
-        self._frame, self._group, self._conv = frame, work.group, work.conv
+        self._frame, self._work, self._conv = frame, work, work.conv
         self._rows, self._columns = work.conv.window
         self._blocks = Blocks(work.conv.filters, tile.vectors * frame.isa.lanes)
-        self._rows_each, self._pixels = tile.extents[0], tile.pixels
+        self._cover, self._extents, self._pixels = Cover(work, work.conv), tile.extents, tile.pixels
 
     def emit(self) -> None:
-        frame, conv, blocks, rows_each = self._frame, self._conv, self._blocks, self._rows_each
+        frame, conv, blocks, extents = self._frame, self._conv, self._blocks, self._extents
         rows, columns = conv.window
         assert conv.weights is not None
         weights = frame.constant(blocks.pack(conv.weights.values.reshape(-1, conv.filters)), "f32")
-        with frame.grid([conv.batch, ceil_div(rows.outputs, rows_each)]) as (batch, piece):
-            epilogue, bias = Epilogue(frame, self._group, blocks), Bias(frame, conv, blocks, None)
+        with frame.grid(self._cover.counts(extents)) as place:
+            batch, top, _ = self._cover.corner(frame, place, extents)
+            epilogue = Epilogue.of_sums(frame, self._work, blocks)
+            bias = Bias(frame, conv, epilogue, None)
             image = frame.buffer(conv.source.value).shifted(
                 batch * conv.source.strides[0] + conv.source.offset
             )
             with (
-                loop(piece * rows_each, at_most((piece + 1) * rows_each, rows.outputs)) as y,
+                loop(top, top + extents[0]) as y,
                 loop(0, ceil_div(columns.outputs, self._pixels)) as strip,
             ):
                 x = piece_start(strip, self._pixels, columns.outputs)
-                first_row, places = y * rows.stride - rows.before, self._column_places(x)
+                first_row, places = y * rows.stride - rows.before, strip_columns(columns, x, self._pixels)
                 row = ravel([batch, y, x], conv.op.output.shape[:3])
                 with loop(0, blocks.count) as block:
                     source = image.shifted(first_row * conv.source.strides[1] + blocks.start(block))
@@ -65,21 +69,6 @@ class _Loops:
                     start = vectors.join(bias.start(0, block, "f32"))
                     for pixel, total in enumerate(self._sum(source, own, start, first_row, places)):
                         epilogue.finish(row + pixel, block, bias.finish(total, block))
-
-    def _column_places(self, x: Index) -> dict[int, tuple[Index, Num | None]]:
-        """For each column that a strip reads: where it is, and a mask if it can be outside the image."""
-        axis = self._columns
-        last_first = (axis.outputs - self._pixels) * axis.stride - axis.before
-        places: dict[int, tuple[Index, Num | None]] = {}
-        for offset in {
-            p * axis.stride + tap * axis.dilation for p in range(self._pixels) for tap in range(axis.taps)
-        }:
-            column, mask = x * axis.stride + (offset - axis.before), None
-            if offset < axis.before or last_first + offset >= axis.size:
-                inside = clip(column, 0, axis.size - 1)
-                column, mask = inside, -index(inside).equals(column).to("i32")
-            places[offset] = column * self._conv.source.strides[2], mask
-        return places
 
     def _sum(
         self,
@@ -101,10 +90,12 @@ class _Loops:
                 weights.load((tap * columns.taps + at) * blocks.width, blocks.width)
                 for at in range(columns.taps)
             ]
-            for offset, (place, mask) in sorted(places.items()):
-                values = vectors.part(line.read(place, blocks.live), 0, blocks.width)
-                if mask is not None:
-                    values = (values.bitcast("i32") & mask).bitcast("f32")
+            for offset, (column, inside) in places.items():
+                values = vectors.part(
+                    line.read(column * self._conv.source.strides[2], blocks.live), 0, blocks.width
+                )
+                if inside is not None:
+                    values = (values.bitcast("i32") & -inside.to("i32")).bitcast("f32")
                 for at, filter_ in enumerate(filters):
                     pixel, remainder = divmod(offset - at * columns.dilation, columns.stride)
                     if not remainder and 0 <= pixel < self._pixels:
@@ -115,4 +106,4 @@ class _Loops:
         return accumulate(first, end, [start] * self._pixels, add_row, rows.taps, columns.taps)
 
 
-KERNEL = Kernel(_applies, _cost, lambda *stage: _Loops(*stage).emit(), Fusion.POINTWISE)
+KERNEL = Kernel(_applies, _cost, lambda *stage: _Loops(*stage).emit(), Fusion.POINTWISE, takes_bands=True)

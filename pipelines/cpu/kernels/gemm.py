@@ -36,8 +36,8 @@ class Gemm:
 def gemm_of(conv: Contraction, isa: Isa) -> Gemm:
     conv = flattened(conv)
     *outer, last = (axis.taps for axis in conv.window)
-    is_matmul = conv.op.name == "tosa.matmul"
-    in_place = is_matmul and conv.weights is None and conv.is_float and conv.filters >= isa.lanes
+    has_rows = conv.right is not None and conv.right.column_stride == 1
+    in_place = has_rows and conv.is_float and conv.filters >= isa.lanes
     if conv.window[-1].dilation == 1:
         return Gemm(conv, _choose_dot(conv, isa), tuple(outer), last * conv.channels, in_place)
     return Gemm(conv, _choose_dot(conv, isa), (*outer, last), conv.channels, in_place)

@@ -13,7 +13,7 @@ from ...analysis.contractions import Contraction
 from ...analysis.weights import Weights
 from ...ir import vectors
 from ...ir.control import ceil_div, loop
-from ...ir.numbers import Index, Num
+from ...ir.numbers import Index, Num, bits_of
 from ...ir.ops import type_of
 from ...ir.registers import widen, wrap
 from ..blocks import Blocks
@@ -21,6 +21,8 @@ from ..frame import Buffer, Frame
 from ..stages import Packed, Work
 from ..tiling import Tile
 from .gemm import Gemm, fit_bytes, gemm_of
+from .panels import Panels
+from .prefetch import Prefetch, no_prefetch, prefetch_behind
 
 # Gives the vectors of a block's weights for one step.
 Columns = Callable[[Index], list[Num]]
@@ -29,9 +31,12 @@ Columns = Callable[[Index], list[Num]]
 _FEW_PIXELS = 2
 # With shorter blocks, their scales would outweigh what narrow weights save.
 _SHORTEST_SCALED_BLOCK = 16
-# Widening shares its ports with the products. From this many uses on, a block that fits is widened once.
-_USES_WORTH_A_COPY = 3
-_MOST_COPY_BYTES = 24 << 10
+# Widening shares its ports with the products. From so many uses on, a block of so many bytes is widened once:
+# a copy in the second-level cache takes longer to pay.
+_WORTH_A_COPY = ((3, 24 << 10), (7, 160 << 10))
+# f32 weights that would fit f16 stay as they are in a layer this large. It is bound by its arithmetic,
+# of which widening would be a tenth.
+_MANY_PIXELS, _MANY_TERMS = 1024, 320
 
 
 def packed_type(gemm: Gemm, blocks: Blocks) -> TensorType | None:
@@ -54,12 +59,23 @@ def _pack(gemm: Gemm, blocks: Blocks, weights: np.ndarray, dtype: np.dtype, abse
     return packed
 
 
+def _as_nibbles(packed: np.ndarray) -> np.ndarray:
+    """The first half of each step goes in the low halves of the bytes, and the second in the high ones."""
+    low, high = np.split(packed.reshape(*packed.shape[:3], -1), 2, axis=-1)
+    return (low & 0xF) | (high << 4)
+
+
 def _as_stored(conv: Contraction, weights: Weights, operand: DType) -> Weights:
     """The narrowest form in which the kernel can read the weights."""
+    uses = conv.op.output.size // conv.filters // conv.weight_sets
     if not conv.is_float:
-        uses = conv.op.output.size // conv.filters // conv.weight_sets
-        is_narrow = uses <= _FEW_PIXELS and fit_bytes(weights.values)
-        return Weights.plain(weights.values, DType.INT8 if is_narrow else operand)
+        if uses > _FEW_PIXELS or not fit_bytes(weights.values):
+            return Weights.plain(weights.values, operand)
+        fits_nibbles = weights.dtype is DType.INT4 and weights.zero_point is None
+        return Weights.plain(weights.values, DType.INT4 if fits_nibbles else DType.INT8)
+    terms = weights.stored.size // conv.filters // conv.weight_sets
+    if weights.dtype is DType.FP32 and uses >= _MANY_PIXELS and terms >= _MANY_TERMS:
+        return weights
     return conv.narrow_weights(_SHORTEST_SCALED_BLOCK)
 
 
@@ -73,40 +89,92 @@ class PackedWeights:
             self._stored = stored = _as_stored(conv, conv.weights, DType(gemm.dot.operand))
             held = {DType.INT4: DType.INT8, DType.BF16: DType.INT16}.get(stored.dtype, stored.dtype)
             values = stored.stored.view(np.int16) if stored.dtype is DType.BF16 else stored.stored
-            self._buffer = frame.constant(_pack(gemm, blocks, values, held.numpy), held.mlir)
+            packed = _pack(gemm, blocks, values, held.numpy)
+            if stored.dtype is DType.INT4:
+                packed, self._step_stride = _as_nibbles(packed), self._step_stride // 2
+            self._buffer = frame.constant(packed, held.mlir)
         elif tile.packed:
             self._buffer = frame.buffer(Packed(conv.op.result, tile.packed))
         else:
-            self._buffer, self._step_stride = frame.buffer(conv.op.operands[1]), conv.filters
+            assert conv.right is not None
+            self._buffer, self._step_stride = frame.buffer(conv.right.source), conv.right.row_stride
 
-    def of_block(self, weight_set: Index, block: Index) -> Columns:
+    def _start(self, weight_set: Index, block: Index) -> Buffer:
         gemm, blocks = self._gemm, self._blocks
-        if gemm.weights_in_place:
-            start = weight_set * (gemm.conv.channels * gemm.conv.filters) + blocks.start(block)
+        if gemm.weights_in_place and gemm.conv.right:
+            start = gemm.conv.right.start(weight_set) + blocks.start(block)
         else:
             start = (weight_set * blocks.count + block) * (gemm.all_steps * self._step_stride)
-        columns = self._reader(self._buffer.shifted(start))
-        if self._stored is None or not gemm.conv.is_float or self._stored.dtype is DType.FP32:
+        return self._buffer.shifted(start)
+
+    def prefetch_next(self, weight_set: Index, block: Index) -> Prefetch:
+        if self._stored is None:
+            return no_prefetch
+        return prefetch_behind(
+            self._start(weight_set, block), self._gemm.all_steps, self._step_stride, self._uses
+        )
+
+    @property
+    def _is_copied(self) -> bool:
+        size = 4 * self._gemm.all_steps * self._blocks.width
+        return any(self._uses >= uses and size <= most for uses, most in _WORTH_A_COPY)
+
+    @property
+    def _scales_sums(self) -> bool:
+        """A scale that all of a filter's weights share can wait until they are summed."""
+        stored = self._stored
+        if stored is None or stored.scale is None or stored.widened is not DType.FP32 or self._is_copied:
+            return False
+        table, _ = self._gemm.conv.per_filter(stored, stored.scale)
+        return table.shape[1] == 1 and bool(np.isfinite(table).all())
+
+    def scale_of_sums(self, weight_set: Index, block: Index) -> Num | None:
+        """What the sums of `of_block`'s weights are still to be multiplied by."""
+        scales = (
+            self._scales_sums
+            and self._stored
+            and self._table(self._stored.scale, self._stored, weight_set, block)
+        )
+        return vectors.join(scales(0)) if scales else None
+
+    def of_block(self, weight_set: Index, block: Index) -> Columns:
+        gemm, blocks, stored = self._gemm, self._blocks, self._stored
+        start = self._start(weight_set, block)
+        is_nibbles = stored is not None and stored.dtype is DType.INT4
+        columns = self._nibble_reader(start) if is_nibbles else self._reader(start, self._step_stride)
+        if stored is None or not gemm.conv.is_float or stored.dtype is DType.FP32:
             return lambda step: [column.to(gemm.dot.operand) for column in columns(step)]
-        widened = self._widening(columns, self._stored, weight_set, block)
-        size = gemm.all_steps * blocks.width
-        if self._uses < _USES_WORTH_A_COPY or 4 * size > _MOST_COPY_BYTES:
+        widened = self._widening(columns, stored, weight_set, block)
+        if not self._is_copied:
             return widened
-        copy = self._frame.scratch("f32", size)
+        copy = self._frame.scratch("f32", gemm.all_steps * blocks.width)
         with loop(0, gemm.all_steps) as step:
             for vector, column in enumerate(widened(step)):
                 copy.store(column, step * blocks.width + vector * self._frame.isa.lanes)
-        return self._reader(copy)
+        return self._reader(copy, blocks.width)
 
-    def _reader(self, weights: Buffer) -> Columns:
+    def _reader(self, weights: Buffer, stride: int) -> Columns:
         size = self._frame.isa.lanes * self._gemm.dot.group
         offsets = range(0, self._blocks.width * self._gemm.dot.group, size)
-        return lambda step: [weights.shifted(step * self._step_stride).load(at, size) for at in offsets]
+        return lambda step: [weights.shifted(step * stride).load(at, size) for at in offsets]
+
+    def _nibble_reader(self, weights: Buffer) -> Columns:
+        size, element = self._frame.isa.lanes * self._gemm.dot.group, self._gemm.dot.operand
+        element = "i32" if element == "f32" else element
+        spare = bits_of(element) - 4
+
+        def columns(step: Index) -> list[Num]:
+            pairs = weights.load(step * self._step_stride, self._step_stride).to(element)
+            both = vectors.join([(pairs << spare) >> spare, pairs >> 4])
+            return [vectors.part(both, at, size) for at in range(0, 2 * self._step_stride, size)]
+
+        return columns
 
     def _widening(self, columns: Columns, stored: Weights, weight_set: Index, block: Index) -> Columns:
-        """The very arithmetic of the ops that the graph has for it."""
+        """The very arithmetic of the ops that the graph has for it, but for a scale that waits."""
         zero_points, scales = (
-            self._table(p, stored, weight_set, block) for p in (stored.zero_point, stored.scale)
+            self._table(part, stored, weight_set, block)
+            for part in (stored.zero_point, None if self._scales_sums else stored.scale)
         )
 
         def widened(step: Index) -> list[Num]:
@@ -123,7 +191,7 @@ class PackedWeights:
         self, part: np.ndarray | None, stored: Weights, weight_set: Index, block: Index
     ) -> Columns | None:
         """A scale or a zero point for each filter, and for each block of steps that shares them."""
-        if part is None:
+        if part is None or (part is stored.zero_point and not part.any()):
             return None
         table, steps_each = self._gemm.conv.per_filter(stored, part)
         sets, rows, _ = table.shape
@@ -131,43 +199,28 @@ class PackedWeights:
         own = self._frame.constant(self._blocks.pack(table), "f32").shifted(
             entry * (rows * self._blocks.width)
         )
-        return lambda step: self._reader(own)(step // steps_each if rows > 1 else 0)
+        return lambda step: self._reader(own, self._blocks.width)(step // steps_each if rows > 1 else 0)
 
 
 def pack_at_run_time(frame: Frame, work: Work, tile: Tile) -> None:
     assert tile.packed is not None
     gemm = gemm_of(work.conv, frame.isa)
     blocks = Blocks(gemm.conv.filters, tile.vectors * frame.isa.lanes)
-    source, packed = frame.buffer(work.op.operands[1]), frame.buffer(Packed(work.op.result, tile.packed))
+    packed = frame.buffer(Packed(work.op.result, tile.packed))
     zero_point = 0 if gemm.conv.is_float else work.op.scalar(-1)
     with frame.grid([gemm.conv.weight_sets, blocks.count]) as (weight_set, block):
         size = math.prod(tile.packed.shape[2:])
         first = (weight_set * blocks.count + block) * size
-        if work.op.name == "tosa.matmul":
-            matrix = source.shifted(weight_set * (gemm.run * blocks.channels) + blocks.start(block))
-            _pack_rows(matrix, packed.shifted(first), gemm, blocks, zero_point)
+        if layout := gemm.conv.right:
+            matrix = frame.buffer(layout.source).shifted(layout.start(weight_set))
+            panels = Panels(layout, blocks, frame.isa.lanes, gemm.dot.group, zero_point)
+            panels.pack(matrix, block, gemm.run, packed.shifted(first))
             return
         # A convolution's filters lie apart, so each weight is fetched from the place that a table gives.
-        whole = type_of(work.op.operands[1])
+        source, whole = frame.buffer(work.op.operands[1]), type_of(work.op.operands[1])
         places = frame.constant(
             _pack(gemm, blocks, np.arange(whole.size).reshape(whole.shape), np.dtype("i4"), -1), "i32"
         )
         with loop(first, first + size) as at:
             place = places.load(at)
             packed.write((place < 0).select(0, source.read(place.at_least(0).to("index")) - zero_point), at)
-
-
-def _pack_rows(matrix: Buffer, packed: Buffer, gemm: Gemm, blocks: Blocks, zero_point: int) -> None:
-    group = gemm.dot.group
-
-    def pack_step(step: Index, count: int) -> None:
-        loaded = (matrix.load((step * group + row) * blocks.channels, blocks.live) for row in range(count))
-        rows = [vectors.part(row, 0, blocks.width).to(packed.element) - zero_point for row in loaded]
-        rows += [rows[0].like(0)] * (group - count)
-        packed.store(vectors.interleave(*rows) if group > 1 else rows[0], step * (blocks.width * group))
-
-    whole, rest = divmod(gemm.run, group)
-    with loop(0, whole) as step:
-        pack_step(step, group)
-    if rest:
-        pack_step(whole, rest)

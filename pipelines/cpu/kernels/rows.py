@@ -3,21 +3,21 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from iree.compiler import ir
 
 from ....core.graph import DType
-from ...analysis.fusion import Fusion, has_kernel_types, is_row_reduction
+from ...analysis.fusion import Fusion, Group, has_kernel_types, is_row_reduction
 from ...arithmetic.ordering import Extreme
 from ...ir import vectors
 from ...ir.control import accumulate, at_most, ceil_div, loop
 from ...ir.numbers import Index, Num, index, literal
-from ...ir.ops import Op
+from ...ir.ops import Op, type_of
 from ...ir.registers import register_type
 from ..blocks import Blocks
 from ..epilogue.evaluation import Epilogue, Position
-from ..frame import Frame
+from ..frame import Buffer, Frame
 from ..stages import Kernel, Work
 from ..tiling import Tile
 from .gathers import GATHERS, gather_channels, resize_bounds
@@ -28,7 +28,11 @@ _UNROLLED_BLOCKS = 4
 _ROWS_TOGETHER = 4
 # Two vectors of a chain this short stay in registers.
 _SHORT_CHAIN = 8
+# Past this, twice the code would cost more in compiling than it saves.
+_LONG_CHAIN = 32
 _ELEMENTS_PER_WORKGROUP = 16384
+# The values that one pass over a row keeps for the next must stay in the first-level cache.
+_LONGEST_SAVED_ROW = 4096
 _HEADS = POOLS | GATHERS
 
 
@@ -49,8 +53,13 @@ def _blocks(work: Work, vectors: int) -> Blocks:
 
 def _cost(work: Work) -> Tile:
     group = work.group
-    is_short = not group.reductions and len(group.members) <= _SHORT_CHAIN
-    count = 2 if is_short and group.channels >= 2 * work.machine.isa.lanes else 1
+    lanes = work.machine.isa.lanes
+    if group.reductions:
+        # Two sums in flight halve the wait for each addition.
+        is_double = len(group.members) <= _LONG_CHAIN and group.channels > 2 * _UNROLLED_BLOCKS * lanes
+    else:
+        is_double = len(group.members) <= _SHORT_CHAIN and group.channels >= 2 * lanes
+    count = 2 if is_double else 1
     blocks = _blocks(work, count)
     read = group.head.input.size if group.head and group.head.name != "tosa.gather" else 0
     pieces = ceil_div(max(group.size, read), _ELEMENTS_PER_WORKGROUP)
@@ -85,12 +94,39 @@ def _emit(frame: Frame, work: Work, tile: Tile) -> None:
                 row.store(share * tile.blocks_each, at_most((share + 1) * tile.blocks_each, blocks.count))
 
 
+def _computed_for(group: Group, op: Op, known: Collection[ir.Value]) -> set[ir.Value]:
+    """The full-sized values on the way to an op's operands, as far back as the `known` ones."""
+    met, waiting = set(), list(op.operands)
+    while waiting:
+        value = waiting.pop()
+        is_own = value in group.members or (group.head is not None and value == group.head.result)
+        if is_own and value not in met and type_of(value).size == group.size:
+            met.add(value)
+            waiting += group.members[value].operands if value in group.members and value not in known else ()
+    return met
+
+
+def _worth_saving(group: Group, reduction: Op, saved: Collection[ir.Value]) -> list[ir.Value]:
+    """What this pass computes, and a later one would compute again."""
+    own = _computed_for(group, reduction, saved)
+    later = group.reductions[group.reductions.index(reduction) + 1 :]
+    ends = [*later, group.root] if group.root.output.size == group.size else later
+    wanted = {value for end in ends for value in _computed_for(group, end, own | set(saved))} & own
+    return [
+        op.result
+        for op in group.ops
+        if op.result in wanted and op.result not in saved and op.output.dtype is not DType.BOOL
+    ]
+
+
 class _Row:
     def __init__(self, epilogue: Epilogue, row: Index, source: RowSource | None) -> None:
         self._epilogue, self._blocks = epilogue, epilogue.blocks
         self._row, self._source = row, source
         self._shared: dict[ir.Value, Num] = {}
         self._kept: list[Position] = []
+        self._saved: dict[ir.Value, Buffer] = {}
+        self._saving: dict[ir.Value, Buffer] = {}
         if epilogue.group.reductions and self._blocks.count <= _UNROLLED_BLOCKS:
             self._kept = [self._position(block) for block in range(self._blocks.count)]
 
@@ -98,6 +134,9 @@ class _Row:
         position = Position(self._epilogue, self._row, block, self._shared)
         if self._source:
             position.set_head(self._source(position.channel, self._blocks.live))
+        position.share({v: row.load(position.channel, self._blocks.live) for v, row in self._saved.items()})
+        for value, row in self._saving.items():
+            row.store(position.value(value).broadcast(self._blocks.live), position.channel)
         return position
 
     def _fold(self, start: Num, step: Callable[[Num, Position, Index], Num]) -> Num:
@@ -110,11 +149,11 @@ class _Row:
             start = step(start, position, block)
         return start
 
-    def _channels(self, position: Position) -> Num:
-        offsets = vectors.from_scalars([literal(lane, "i32") for lane in range(self._blocks.live)])
-        return offsets + index(position.channel).to("i32")
-
     def reduce(self, op: Op) -> None:
+        frame, group = self._epilogue.frame, self._epilogue.group
+        if not self._kept and group.channels <= _LONGEST_SAVED_ROW:
+            worth = _worth_saving(group, op, self._saved)
+            self._saving = {v: frame.scratch(register_type(type_of(v).dtype), group.channels) for v in worth}
         if op.name == "tosa.reduce_sum":
             result = self._sum(op)
         elif op.name == "tosa.argmax":
@@ -122,11 +161,11 @@ class _Row:
         else:
             extreme = Extreme(op.input.dtype, op.name == "tosa.reduce_max", op.ignores_nan)
             result = extreme.value(self._best(extreme, lambda position: extreme.key(position.operand(op))))
+        self._saved, self._saving = self._saved | self._saving, {}
         # Values that the row shares are worked out here, once, and not inside each later loop.
         position = Position(self._epilogue, self._row, 0, self._shared)
         position.set(op, result)
         self._shared[op.result] = position.value(op.result)
-        group = self._epilogue.group
         for member in reversed(group.members.values()):
             waits = any(v in group.members and v not in self._shared for v in member.operands)
             if member.output.size != group.size and not waits and not is_row_reduction(member):
@@ -141,7 +180,7 @@ class _Row:
             values = position.operand(op)
             if self._blocks.channels % width:
                 # The last block overlaps the one before, whose lanes must count once.
-                values = (self._channels(position) >= index(block * width).to("i32")).select(values, 0)
+                values = (position.channels() >= index(block * width).to("i32")).select(values, 0)
             return total + values
 
         return vectors.reduce_lanes(
@@ -159,7 +198,7 @@ class _Row:
         if not op.input.dtype.is_float and op.input.dtype.bits <= 16 and self._blocks.channels <= 1 << 16:
             # Value and row fit one lane, so one pass finds both.
             best = self._best(
-                extreme, lambda position: (position.operand(op) << 16) | (0xFFFF - self._channels(position))
+                extreme, lambda position: (position.operand(op) << 16) | (0xFFFF - position.channels())
             )
             return 0xFFFF - (best & 0xFFFF)
         top = self._best(extreme, lambda position: extreme.position_key(position.operand(op)))
@@ -169,7 +208,7 @@ class _Row:
             lambda position: (
                 extreme.position_key(position.operand(op))
                 .equals(top)
-                .select(self._channels(position), least.loser)
+                .select(position.channels(), least.loser)
             ),
         )
 

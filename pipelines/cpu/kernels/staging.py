@@ -22,7 +22,7 @@ class Encoding:
     padding: int
 
     def encode(self, loaded: Num) -> Num:
-        return loaded.to(self.element) + self.offset
+        return loaded.to(self.element) + self.offset if self.offset else loaded.to(self.element)
 
 
 def encoding_for(conv: Contraction, product: Dot) -> Encoding:

@@ -7,7 +7,7 @@ from ...ir import vectors
 from ...ir.numbers import Index, Num, literal
 from ...ir.ops import type_of
 from ...ir.registers import register_type
-from ..blocks import Blocks
+from ..epilogue.evaluation import Epilogue
 from ..frame import Buffer, Frame
 from ..isa import Dot
 
@@ -33,16 +33,19 @@ class Bias:
     `surplus` is what the zero point, left in the activations, adds to each set's sums.
     """
 
-    def __init__(self, frame: Frame, conv: Contraction, blocks: Blocks, surplus: np.ndarray | None) -> None:
-        self._lanes, self._blocks = frame.isa.lanes, blocks
+    def __init__(
+        self, frame: Frame, conv: Contraction, epilogue: Epilogue, surplus: np.ndarray | None
+    ) -> None:
+        self._lanes, self._blocks = frame.isa.lanes, epilogue.blocks
         self._element = register_type(conv.op.output.dtype)
         is_late = conv.bias is None or (self._element == "i64" and conv.op.name != "tosa.matmul")
         self._late = frame.buffer(conv.op.operands[2]) if is_late else None
         self._is_scalar = is_late and type_of(conv.op.operands[2]).size == 1
         first = np.zeros(conv.filters, np.int64) if is_late or conv.bias is None else conv.bias
+        first = first if epilogue.head_offset is None else first + epilogue.head_offset
         sets = first[None] if surplus is None else first - surplus
         self._sets = len(sets)
-        self._first = frame.constant(blocks.pack(sets), self._element) if sets.any() else None
+        self._first = frame.constant(self._blocks.pack(sets), self._element) if sets.any() else None
 
     def start(self, weight_set: Index, block: Index, element: str) -> list[Num]:
         """One value for each vector of the block."""

@@ -5,6 +5,7 @@ the result is divided by four. With floats it is the element of transform that `
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ..epilogue.evaluation import Epilogue
 from ..frame import Buffer, Frame
 from ..stages import Kernel, Work
 from ..tiling import Problem, Tile, tile_winograd
+from .prefetch import no_prefetch, prefetch_behind
 from .staging import encoding_for, stage_tile
 from .sums import Bias, multiply_tile
 
@@ -41,11 +43,10 @@ def _applies(work: Work) -> bool:
 
 def _cost(work: Work) -> Tile:
     conv, machine = work.conv, work.machine
-    return tile_winograd(
-        Problem(
-            machine.isa, work.wide_dot, conv.window, conv.batch, conv.channels, conv.filters, machine.threaded
-        )
+    problem = Problem(
+        machine.isa, work.wide_dot, conv.window, conv.batch, conv.channels, conv.filters, machine.threaded
     )
+    return tile_winograd(replace(problem, weights_are_cold=machine.weights_are_cold))
 
 
 def _input_transform(d: Sequence[Num]) -> list[Num]:
@@ -58,14 +59,16 @@ def _output_transform(m: Sequence[Num]) -> list[Num]:
 
 class _Loops:
     def __init__(self, frame: Frame, work: Work, tile: Tile) -> None:
-        self._frame, self._group, self._tile, self._dot = frame, work.group, tile, work.wide_dot
+        self._frame, self._work, self._tile, self._dot = frame, work, tile, work.wide_dot
         self._conv = conv = work.conv
+        self._prefetches = work.machine.weights_are_cold
         self._blocks = Blocks(conv.filters, tile.vectors * frame.isa.lanes)
         self._grid = [ceil_div(extent, 2) for extent in tile.extents]
         self._squares = self._grid[0] * self._grid[1]
         self._steps = ceil_div(conv.channels, self._dot.group)
         # One spare vector keeps the 16 planes from sharing cache sets, and is what an odd last pair reads.
         self._plane = self._squares * conv.channels + 2 * frame.isa.lanes
+        self._product_plane = self._squares * self._blocks.width + frame.isa.lanes
 
     def emit(self) -> None:
         frame, conv, tile, blocks = self._frame, self._conv, self._tile, self._blocks
@@ -76,24 +79,18 @@ class _Loops:
             origins = [
                 piece_start(t, e, axis.outputs) for t, e, axis in zip(place, tile.extents, conv.window)
             ]
-            products = frame.scratch(self._dot.accumulator, _POINTS * tile.pixels * blocks.width)
+            products = frame.scratch(self._dot.accumulator, _POINTS * self._product_plane)
             staged = stage_tile(frame, conv, encoding_for(conv, self._dot), batch, origins, tile.extents)
             transformed = self._transform_inputs(staged)
-            epilogue, bias = (
-                Epilogue(frame, self._group, blocks, conv.bounds()),
-                Bias(frame, conv, blocks, None),
-            )
-            with (
-                loop(
-                    piece * tile.blocks_each, at_most((piece + 1) * tile.blocks_each, blocks.count)
-                ) as block,
-                loop(0, ceil_div(self._squares, tile.pixels)) as strip,
-            ):
-                first = piece_start(strip, tile.pixels, self._squares)
+            epilogue = Epilogue.of_sums(frame, self._work, blocks)
+            bias = Bias(frame, conv, epilogue, None)
+            with loop(
+                piece * tile.blocks_each, at_most((piece + 1) * tile.blocks_each, blocks.count)
+            ) as block:
                 own = weights.shifted(block * (_POINTS * self._steps * blocks.width * self._dot.group))
-                self._multiply(transformed.shifted(first * conv.channels), own, products)
-                with loop(0, tile.pixels) as square:
-                    y, x = (origin + at for origin, at in zip(origins, self._corner(first + square)))
+                self._multiply(transformed, own, products)
+                with loop(0, self._squares) as square:
+                    y, x = (origin + at for origin, at in zip(origins, self._corner(square)))
                     start = vectors.join(bias.start(0, block, self._dot.accumulator))
                     for (down, across), total in self._outputs(products.shifted(square * blocks.width)):
                         row = ravel([batch, y + down, x + across], conv.op.output.shape[:3])
@@ -133,26 +130,32 @@ class _Loops:
         return transformed
 
     def _multiply(self, transformed: Buffer, weights: Buffer, products: Buffer) -> None:
-        """A small matrix product at each point, left in `products` as [points, squares, filters]."""
-        lanes, product, count = self._frame.isa.lanes, self._dot, self._tile.pixels * self._tile.vectors
-        with loop(0, _POINTS) as point:
-            plane = transformed.shifted(point * self._plane)
-            rows = [plane.shifted(square * self._conv.channels) for square in range(self._tile.pixels)]
+        """A matrix product at each point, left in `products` as [points, squares, filters]."""
+        lanes, product, tile = self._frame.isa.lanes, self._dot, self._tile
+        channels, width = self._conv.channels, self._blocks.width
+        strips, step_size = ceil_div(self._squares, tile.pixels), width * product.group
+        with loop(0, _POINTS) as point, loop(0, strips) as strip:
+            first = piece_start(strip, tile.pixels, self._squares)
+            plane = transformed.shifted(point * self._plane + first * channels)
+            rows = [plane.shifted(square * channels) for square in range(tile.pixels)]
+            own = weights.shifted(point * (self._steps * step_size))
+            prefetch = (
+                prefetch_behind(own, self._steps, step_size, strips) if self._prefetches else no_prefetch
+            )
 
             def step(at: Index, totals: list[Num]) -> list[Num]:
-                own = weights.shifted((point * self._steps + at) * (self._blocks.width * product.group))
+                prefetch(strip, at)
                 size = lanes * product.group
-                columns = [own.load(vector * size, size) for vector in range(self._tile.vectors)]
+                columns = [own.load(at * step_size + vector * size, size) for vector in range(tile.vectors)]
                 return multiply_tile(product, rows, at * product.group, columns, totals)
 
-            zeros = [literal(0, product.accumulator, lanes)] * count
-            totals = accumulate(0, self._steps, zeros, step, self._steps)
-            for at, total in enumerate(totals):
-                products.store(total, (point * count + at) * lanes)
+            zeros = [literal(0, product.accumulator, lanes)] * (tile.pixels * tile.vectors)
+            destination = products.shifted(point * self._product_plane + first * width)
+            for at, total in enumerate(accumulate(0, self._steps, zeros, step, self._steps)):
+                destination.store(total, at * lanes)
 
     def _outputs(self, products: Buffer) -> list[tuple[tuple[int, int], Num]]:
-        width = self._blocks.width
-        stride = self._tile.pixels * width
+        width, stride = self._blocks.width, self._product_plane
         rows = [
             _output_transform([products.load((i * 4 + j) * stride, width) for j in range(4)])
             for i in range(4)

@@ -66,7 +66,7 @@ def residual_blocks(count, size=8):
 
 @LEVELS
 def test_a_residual_block_is_one_dispatch_and_equal_kernels_are_one_executable(level):
-    ops = lowered_ops(residual_blocks(3, 96).model(), level)
+    ops = lowered_ops(residual_blocks(3, 176).model(), level)
     assert (ops["flow.dispatch"], ops["stream.executable"], ops["linalg.generic"]) == (3, 1, 0)
 
 

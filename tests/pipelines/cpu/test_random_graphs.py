@@ -7,10 +7,9 @@ import pytest
 
 import lowerdeck
 from lowerdeck.pipelines.cpu.isa import ISAS
-from lowerdeck.runtime.devices import missing_cpu_features
 from support.compiling import compile_with, lowered_text
-from support.devices import need_kernels, need_vulkan
-from support.emulation import emulate
+from support.devices import need_vulkan
+from support.emulation import target_for
 from support.environment import missing
 from support.random_graphs import chains, convolutions, light_ops
 from support.tools import assert_same, run_with_stock_tool
@@ -55,10 +54,7 @@ def test_vulkan(family, seed):
 @pytest.mark.parametrize("level", ISAS)
 @pytest.mark.slow
 def test_each_instruction_set_natively_or_emulated(family, level, monkeypatch):
-    target = f"cpu:{level}"
-    if missing_cpu_features(level):
-        emulate(monkeypatch, level, need_kernels())
-        target = "cpu"
+    target = target_for(level, monkeypatch)
     assert_equals_oracle(family(100 + list(ISAS).index(level), each=2), target)
 
 

@@ -68,7 +68,8 @@ def test_the_arena_reuses_bytes_only_after_their_last_reader():
 
 
 @pytest.mark.slow
-def test_a_dispatch_ends_where_a_portable_op_needs_its_result_or_a_stage_is_long():
+def test_a_dispatch_ends_where_a_portable_op_needs_its_result_or_a_stage_is_long(monkeypatch):
+    monkeypatch.setattr("lowerdeck.pipelines.cpu.schedule._SMALL_GRAPH_CYCLES", 0)
     graph, values = layers(8, 16, 16, 2048, 2048, 16)
     product = graph.op("REDUCE_PRODUCT", values[-1], axis=2)
     graph.output(graph.op("MUL", product, values[2], np.int8([0])))
@@ -80,6 +81,16 @@ def test_a_dispatch_ends_where_a_portable_op_needs_its_result_or_a_stage_is_long
 def test_the_smallest_network_is_one_dispatch(level):
     (dispatch,) = schedule(planned(lowerdeck.load(sample("models/ad_int8/model.tosa")), level))
     assert len(dispatch.stages) == 10
+
+
+def test_a_small_graph_is_one_dispatch_even_where_its_tensors_outgrow_the_stack():
+    graph = RandomGraph(0)
+    x = graph.tensor([1, 900, 8], "f32")
+    for rows, columns in itertools.pairwise([8, 40, 30, 3]):
+        x = graph.op("TANH", graph.op("MATMUL", x, graph.values([1, rows, columns], "f32"), ZERO, ZERO))
+    graph.output(x)
+    (dispatch,) = schedule(planned(graph.model()))
+    assert dispatch.arena_bytes > 128 << 10 and lowerdeck.check(graph.model()).ok
 
 
 def test_a_layer_norm_from_espresso_is_one_kernel(tmp_path):

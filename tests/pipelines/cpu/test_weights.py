@@ -8,6 +8,7 @@ import lowerdeck
 from lowerdeck.core.graph import DType
 from support.compiling import content_of, lowered_text, planned
 from support.devices import need_kernels
+from support.emulation import LEVELS, assert_right_on
 from support.random_graphs import RandomGraph
 from support.tools import assert_same
 
@@ -123,3 +124,19 @@ def test_large_weights_are_stored_once_and_are_in_the_lowered_text():
     product(graph, weights), product(graph, weights)
     text = lowered_text(graph.model(), "cpu:x86-64-v3")
     assert 1 < len(text) / (2 * 4 * DEPTH * 1024) < 1.5
+
+
+@LEVELS
+def test_four_bit_weights_of_a_product_with_one_row_take_half_a_byte(level, monkeypatch):
+    graph = RandomGraph(6)
+    for filters, channels in ((5, 7), (48, 33), (1024, 512)):
+        x, weights = (
+            graph.tensor([1, 1, 1, channels], "i8"),
+            graph.tensor([filters, 1, 1, channels], "i4", True),
+        )
+        operands = x, weights, np.int32([0]), np.int8([3]), graph.constant([0], "i4")
+        graph.output(
+            graph.op("CONV2D", *operands, pad=[0] * 4, stride=[1, 1], dilation=[1, 1], acc_type="i32")
+        )
+    assert_right_on(level, graph, monkeypatch)
+    assert len(content_of(lowerdeck.compile(graph.model(), f"cpu:{level}"))) < 0.7 * 1024 * 512

@@ -27,6 +27,6 @@ def test_transfers_are_in_command_buffers(artifact):
 
 @pytest.mark.slow
 def test_opening_many_sessions_draws_no_validation_message(artifact):
-    """With lone transfers, about one opening in twenty drew one."""
+    """With lone transfers, about one opening in fifty drew one."""
     devices = {lowerdeck.Session(artifact).device for _ in range(150)}
     assert len(devices) == 1

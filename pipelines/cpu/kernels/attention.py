@@ -1,0 +1,260 @@
+"""Attention by tiles with a running softmax, so that its scores never leave the cache.
+
+A workgroup has some queries of one head. For each chunk of keys it packs the keys and the values. Band by
+band of its queries it then makes the scores, turns them into weights, and adds the weighted values to its
+sums. When a query's greatest score grows, the sums so far decay to match.
+"""
+
+import math
+import operator
+
+from iree.compiler import ir
+
+from ...analysis.attention import Attention
+from ...analysis.fusion import Fusion
+from ...analysis.matrices import Matrices, matrices_of
+from ...arithmetic.transcendental import exp_of_negative
+from ...ir import vectors
+from ...ir.control import accumulate, at_most, ceil_div, fold, loop
+from ...ir.numbers import Index, Num, index, literal
+from ..blocks import Blocks
+from ..epilogue import avx512
+from ..epilogue.evaluation import Epilogue
+from ..frame import Buffer, Frame
+from ..isa import FLOAT_DOT, Isa
+from ..stages import Kernel, Work
+from ..tiling import Tile
+from .panels import Panels, load_row
+from .sums import multiply_tile
+
+# With these and heads of 64, a workgroup's data take half a megabyte.
+_KEYS_IN_A_CHUNK = 256
+_MOST_QUERIES = 512
+_QUERIES_IN_A_BAND = 24
+_FEWEST_VECTORS = 3
+_WORKGROUPS_FOR_THREADS = 8
+# Of the exponential, the maximum and the sum, for a vector of scores.
+_SOFTMAX_CYCLES = 10
+
+
+def _layouts(attention: Attention) -> list[Matrices]:
+    """Of the queries, the keys and the values."""
+    return [matrices_of(value) for value in (*attention.product.operands[:2], attention.values)]
+
+
+def _operands(work: Work) -> list[ir.Value]:
+    assert work.attention is not None
+    scores = work.attention.scores
+    own = {op.result for op in scores.ops}
+    others = (value for op in scores.members.values() for value in op.operands if value not in own)
+    return [*(layout.source for layout in _layouts(work.attention)), *others]
+
+
+def _applies(work: Work) -> bool:
+    """Short rows of scores are quicker in the row kernel, which however cannot take the guard."""
+    if work.attention is None:
+        return False
+    return work.op.input.shape[-1] >= work.machine.isa.lanes * (
+        1 if work.attention.is_guarded else _FEWEST_VECTORS
+    )
+
+
+def _accumulators(isa: Isa) -> int:
+    return isa.registers * 3 // 4
+
+
+def _most_vectors(isa: Isa) -> int:
+    return isa.registers // 8
+
+
+def _cost(work: Work) -> Tile:
+    assert work.attention is not None
+    isa, (batch, queries, keys) = work.machine.isa, work.op.input.shape
+    pieces = ceil_div(queries, _MOST_QUERIES)
+    if work.machine.threaded:
+        pieces = max(
+            pieces, min(ceil_div(_WORKGROUPS_FOR_THREADS, batch), ceil_div(queries, _QUERIES_IN_A_BAND))
+        )
+    each = ceil_div(queries, pieces)
+    most = _accumulators(isa) // 2
+    # Queries are padded to whole strips, which halve where a panel is wide.
+    pixels = most if each >= most else each + each % 2
+    depths = work.attention.product.input.shape[-1] + work.op.output.shape[-1]
+    cycles = batch * queries * keys / isa.lanes * (depths / 2 + _SOFTMAX_CYCLES)
+    return Tile(
+        cycles, (ceil_div(each, pixels) * pixels,), pixels, min(_most_vectors(isa), keys // isa.lanes)
+    )
+
+
+class _Loops:
+    def __init__(self, frame: Frame, work: Work, tile: Tile) -> None:
+        assert work.attention is not None
+        self._frame, self._work, self._attention = frame, work, work.attention
+        self._lanes, self._pixels, (self._rows,) = frame.isa.lanes, tile.pixels, tile.extents
+        self._exp = avx512.exp_of_negative if frame.isa.is_avx512 else exp_of_negative
+        self._batch, self._queries, keys = work.op.input.shape
+        self._depth, columns = work.attention.product.input.shape[-1], work.op.output.shape[-1]
+        self._keys = Blocks(keys, tile.vectors * self._lanes)
+        widths = (count * self._lanes for count in range(_most_vectors(frame.isa), 0, -1))
+        self._columns = min(
+            (Blocks(columns, width) for width in widths), key=lambda b: b.count * (b.width + 4)
+        )
+        self._chunk = min(_KEYS_IN_A_CHUNK // self._keys.width, self._keys.count) * self._keys.width
+        self._band = min(self._rows, ceil_div(_QUERIES_IN_A_BAND, self._pixels) * self._pixels)
+        # The last block of keys may step back before its chunk, and a block of -inf follows the chunk.
+        self._score_stride = self._chunk + 2 * self._keys.width
+        self._sum_stride = self._columns.count * self._columns.width
+
+    def emit(self) -> None:
+        frame, keys, rows = self._frame, self._keys, self._rows
+        queries, key_layout, value_layout = _layouts(self._attention)
+        with frame.grid([self._batch, ceil_div(self._queries, rows)]) as (batch, piece):
+            self._allocate()
+            self._first_query, self._first_row = piece * rows, batch * self._queries
+            self._stage_queries(queries, batch)
+            all_keys, all_values = (
+                frame.buffer(m.source).shifted(m.start(batch)) for m in (key_layout, value_layout)
+            )
+            with loop(0, keys.channels, self._chunk) as first:
+                count = at_most(keys.channels - first, self._chunk)
+                blocks = (count + (keys.width - 1)) // keys.width
+                with loop(0, blocks) as block:
+                    panel = self._key_panels.shifted(block * (self._depth * keys.width))
+                    Panels(key_layout, keys, self._lanes).pack(
+                        all_keys, first // keys.width + block, self._depth, panel
+                    )
+                with loop(0, self._columns.count) as block:
+                    values = all_values.shifted(first * value_layout.row_stride)
+                    Panels(value_layout, self._columns, self._lanes).pack(
+                        values, block, count, self._value_panel(block)
+                    )
+                with loop(0, rows, self._band) as top:
+                    height = at_most(rows - top, self._band)
+                    self._score(top, height, first, blocks)
+                    self._weigh(top, height, count)
+                    self._add_values(top, height, count)
+            self._finish()
+
+    def _allocate(self) -> None:
+        def scratch(size: int, start: float | None = None) -> Buffer:
+            buffer = self._frame.scratch("f32", size + self._lanes)
+            if start is not None:
+                with loop(0, size, self._lanes) as at:
+                    buffer.store(literal(start, "f32", self._lanes), at)
+            return buffer
+
+        # For each query: its greatest score, and its weights' sum, lane by lane.
+        self._greatest, self._totals = scratch(self._rows, -math.inf), scratch(self._rows * self._lanes, 0)
+        # For each query of a band: what is taken from its scores, and the factor on its sums so far.
+        self._shifts, self._decays = scratch(self._band), scratch(self._band, 0)
+        self._sums = scratch(self._rows * self._sum_stride, 0)
+        self._staged = scratch(self._rows * self._depth)
+        self._key_panels, self._value_panels = (
+            scratch(self._chunk * n) for n in (self._depth, self._sum_stride)
+        )
+        self._scores = scratch(self._band * self._score_stride).shifted(self._keys.width)
+
+    def _value_panel(self, block: Index) -> Buffer:
+        return self._value_panels.shifted(block * (self._chunk * self._columns.width))
+
+    def _query(self, row: Index) -> Index:
+        """The rows that pad the last strip repeat the last query."""
+        query = self._first_query + row
+        return at_most(query, self._queries - 1) if self._queries % self._rows else query
+
+    def _stage_queries(self, layout: Matrices, batch: Index) -> None:
+        matrix = self._frame.buffer(layout.source).shifted(layout.start(batch))
+        pieces = Blocks(self._depth, min(self._depth, self._lanes))
+        with loop(0, self._rows) as row, loop(0, pieces.count) as piece:
+            start = matrix.shifted(
+                self._query(row) * layout.row_stride + pieces.start(piece) * layout.column_stride
+            )
+            values = load_row(start, layout.column_stride, pieces.width)
+            self._staged.store(values, row * self._depth + pieces.start(piece))
+
+    def _strip(self, width: int) -> int:
+        fits = self._pixels * width <= _accumulators(self._frame.isa) * self._lanes
+        return self._pixels if fits else self._pixels // 2
+
+    def _product(
+        self, left: Buffer, stride: int, panel: Buffer, width: int, steps: Index, most: int
+    ) -> list[Num]:
+        """A strip of rows by a panel: for each row, its sums across the panel."""
+        rows, count = [left.shifted(row * stride) for row in range(self._strip(width))], width // self._lanes
+
+        def step(at: Index, totals: list[Num]) -> list[Num]:
+            columns = [panel.load(at * width + vector * self._lanes, self._lanes) for vector in range(count)]
+            return multiply_tile(FLOAT_DOT, rows, at, columns, totals)
+
+        totals = accumulate(0, steps, [literal(0, "f32", self._lanes)] * (len(rows) * count), step, most)
+        return [vectors.join(totals[at : at + count]) for at in range(0, len(totals), count)]
+
+    def _score(self, top: Index, height: Index, first: Index, blocks: Index) -> None:
+        keys, group, depth = self._keys, self._attention.scores, self._depth
+        epilogue = Epilogue(self._frame, group, keys)
+        with loop(0, blocks) as own, loop(0, height, self._strip(keys.width)) as strip:
+            block, panel = first // keys.width + own, self._key_panels.shifted(own * (depth * keys.width))
+            left = self._staged.shifted((top + strip) * depth)
+            scores = self._scores.shifted(strip * self._score_stride + keys.start(block) - first)
+            for row, total in enumerate(self._product(left, depth, panel, keys.width, depth, depth)):
+                position = epilogue.at(self._first_row + self._query(top + strip + row), block, total)
+                scores.store(position.value(group.root.result), row * self._score_stride)
+
+    def _weigh(self, top: Index, height: Index, count: Index) -> None:
+        """Separate loops, so that the latency of one row's maximum hides behind the next row's."""
+        lanes, width = self._lanes, self._keys.width
+        lowest = literal(-math.inf, "f32", width)
+        with loop(0, height) as row:
+            scores = self._scores.shifted(row * self._score_stride)
+            if self._keys.channels % width:
+                scores.store(lowest, count)
+            # A NaN is passed over here. Its weight will be NaN, and so will the query's results.
+            (best,) = fold(
+                0, count, [lowest], lambda at, old: [old[0].at_least(scores.load(at, width))], width
+            )
+            old = self._greatest.load(top + row)
+            new = old.at_least(vectors.reduce_lanes(best, Num.at_least))
+            # While all scores are -inf, all weights must be zero.
+            shift = new.equals(-math.inf).select(0.0, new)
+            self._greatest.store(new, top + row)
+            self._shifts.store(shift, row)
+            self._decays.store(old - shift, row)
+        with loop(0, height, lanes) as row:
+            self._decays.store(self._exp(self._decays.load(row, lanes)), row)
+        with loop(0, height) as row:
+            scores, shift = self._scores.shifted(row * self._score_stride), self._shifts.load(row)
+
+            def weigh(at: Index, totals: list[Num]) -> list[Num]:
+                weights = self._exp(scores.load(at, width) - shift)
+                scores.store(weights, at)
+                return [totals[0] + weights]
+
+            (total,) = fold(0, count, [literal(0, "f32", width)], weigh, width)
+            added = sum(
+                (vectors.part(total, at, lanes) for at in range(lanes, width, lanes)),
+                vectors.part(total, 0, lanes),
+            )
+            totals = self._totals.shifted((top + row) * lanes)
+            totals.store(totals.load(0, lanes).fma(self._decays.load(row), added), 0)
+
+    def _add_values(self, top: Index, height: Index, count: Index) -> None:
+        width, stride = self._columns.width, self._score_stride
+        with loop(0, self._columns.count) as block, loop(0, height, self._strip(width)) as strip:
+            weights, panel = self._scores.shifted(strip * stride), self._value_panel(block)
+            for row, added in enumerate(self._product(weights, stride, panel, width, count, self._chunk)):
+                sums = self._sums.shifted((top + strip + row) * self._sum_stride + block * width)
+                sums.store(sums.load(0, width).fma(self._decays.load(strip + row), added), 0)
+
+    def _finish(self) -> None:
+        columns = self._columns
+        epilogue = Epilogue(self._frame, self._work.group, columns)
+        with loop(0, index(self._queries - self._first_query).at_most(self._rows)) as row:
+            total = vectors.reduce_lanes(self._totals.load(row * self._lanes, self._lanes), operator.add)
+            # Only a row of nothing but -inf has no weight. Unguarded, its zeros times infinity are NaN.
+            scale = total.equals(0.0).select(1.0, 1.0 / total) if self._attention.is_guarded else 1.0 / total
+            with loop(0, columns.count) as block:
+                sums = self._sums.load(row * self._sum_stride + block * columns.width, columns.width)
+                epilogue.finish(self._first_row + self._first_query + row, block, sums * scale)
+
+
+KERNEL = Kernel(_applies, _cost, lambda *stage: _Loops(*stage).emit(), Fusion.POINTWISE, operands=_operands)

@@ -1,0 +1,69 @@
+"""The outputs that a convolution's tiles must cover: all of them, or those of one band."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...analysis.contractions import Contraction
+from ...analysis.windows import Axis
+from ...ir.control import ceil_div, clip, piece_start, unravel
+from ...ir.numbers import Index, Num, index
+from ..frame import Frame
+from ..stages import Work
+
+
+@dataclass(frozen=True)
+class Cover:
+    work: Work
+    # As the kernel sees it, which may be as one long row of pixels.
+    conv: Contraction
+
+    @property
+    def _row_length(self) -> int:
+        """The positions of the first axis in one row of the bands."""
+        assert self.work.band is not None
+        return self.conv.batch * self.conv.window[0].outputs // self.work.band[1]
+
+    @property
+    def batch(self) -> int:
+        return 1 if self.work.band else self.conv.batch
+
+    @property
+    def window(self) -> tuple[Axis, ...]:
+        """Good for counting outputs, but not for finding the padding."""
+        first, *others = self.conv.window
+        return (
+            replace(first, outputs=self.work.band[0] * self._row_length) if self.work.band else first,
+            *others,
+        )
+
+    def counts(self, extents: Sequence[int]) -> list[int]:
+        """The grid of tiles."""
+        return [self.batch, *(ceil_div(axis.outputs, extent) for axis, extent in zip(self.window, extents))]
+
+    def corner(self, frame: Frame, place: Sequence[Index], extents: Sequence[int]) -> list[Index]:
+        """The batch, and the first output along each axis, of the tile at a place in that grid."""
+        batch, *tiles = place
+        top, *others = (
+            piece_start(t, extent, axis.outputs) for t, extent, axis in zip(tiles, extents, self.window)
+        )
+        if self.work.band:
+            batch, first = unravel(
+                frame.first_row() * self._row_length, [self.conv.batch, self.conv.window[0].outputs]
+            )
+            top = top + first
+        return [batch, top, *others]
+
+
+def strip_columns(axis: Axis, first: Index, pixels: int) -> dict[int, tuple[Index, Num | None]]:
+    """For each offset that a strip reads: the nearest column, and near an edge whether it is inside."""
+    last_start = (axis.outputs - pixels) * axis.stride - axis.before
+    places: dict[int, tuple[Index, Num | None]] = {}
+    for offset in sorted(
+        {p * axis.stride + tap * axis.dilation for p in range(pixels) for tap in range(axis.taps)}
+    ):
+        column = first * axis.stride + (offset - axis.before)
+        places[offset] = column, None
+        if offset < axis.before or last_start + offset >= axis.size:
+            nearest = clip(column, 0, axis.size - 1)
+            places[offset] = nearest, index(nearest).equals(column)
+    return places
