@@ -63,7 +63,12 @@ def _latency_row(case: Case, options: argparse.Namespace) -> tuple[list[str], fl
     artifact = lowerdeck.compile(case.model)
     session = lowerdeck.Session(artifact, threads=options.threads)
     calls: dict[str, Callable[[], Any]] = {_OURS: lambda: session.run(case.inputs)}
-    calls |= {name: peer(options.threads) for name, peer in case.peers.items()}
+    for name, peer in case.peers.items():
+        try:
+            calls[name] = peer(options.threads)
+        except RuntimeError as error:
+            reason = str(error).strip().rpartition("\n")[2]
+            print(f"{name} does not load {case.path}: {reason}", file=sys.stderr)
     if not options.no_stock:
         for name, (stock, _) in stock_iree(case.model, options.threads).items():
             calls[name] = lambda stock=stock: stock.run(case.inputs)  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -56,6 +57,9 @@ def test_the_benchmark_checks_every_contestant(monkeypatch, capsys, wrong):
     def results_of(contestant):
         return {name: array ^ 64 if contestant == wrong else array for name, array in expected.items()}
 
+    def refusing(threads):
+        raise RuntimeError("no such layer")
+
     class Stock:
         def run(self, inputs):
             return results_of("stock")
@@ -63,12 +67,14 @@ def test_the_benchmark_checks_every_contestant(monkeypatch, capsys, wrong):
     case = benchmark.Case(
         CONVOLUTION, model, inputs, expected, {"peer": lambda threads: results_of("peer").values}
     )
+    case = replace(case, peers={"other": refusing, **case.peers})
     monkeypatch.setattr(benchmark, "all_sets", lambda *_: {"edge": {"conv": lambda: case}})
     monkeypatch.setattr(benchmark, "stock_iree", lambda *_: {"stock": (Stock(), 0)})
     monkeypatch.setattr(benchmark, "multiply_add_peak", lambda _: 1.0)
     monkeypatch.setattr(benchmark, "bandwidth", lambda _: 1.0)
     assert status_of(benchmark, monkeypatch, "--seconds=0.01") == bool(wrong)
-    assert (f"mismatch: {wrong}" if wrong else "pass") in capsys.readouterr().out
+    out, err = capsys.readouterr()
+    assert (f"mismatch: {wrong}" if wrong else "pass") in out and "no such layer" in err
 
 
 def test_validating_no_shader_is_a_failure(monkeypatch, capsys):
