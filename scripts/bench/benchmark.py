@@ -63,9 +63,9 @@ def _latency_row(case: Case, options: argparse.Namespace) -> tuple[list[str], fl
     artifact = lowerdeck.compile(case.model)
     session = lowerdeck.Session(artifact, threads=options.threads)
     calls: dict[str, Callable[[], Any]] = {_OURS: lambda: session.run(case.inputs)}
-    for name, peer in case.peers.items():
+    for name, start in case.peers.items():
         try:
-            calls[name] = peer(options.threads)
+            calls[name] = start(options.threads)
         except RuntimeError as error:
             reason = str(error).strip().rpartition("\n")[2]
             print(f"{name} does not load {case.path}: {reason}", file=sys.stderr)
