@@ -85,15 +85,16 @@ def load(
     outputs: Sequence[str] | None = None,
     *,
     random_weights: int | None = None,
+    function: str | None = None,
 ) -> Model:
     """Read a model, told by its content.
 
-    `outputs` names tensors to return in place of the model's own. `random_weights` is a seed, for an
-    Espresso graph that has no weights file.
+    `outputs` names tensors to return in place of the model's own. `random_weights` is a seed, for a
+    Core ML model that has no weights file. `function` picks one of a model's several functions.
     """
     shapes = {name: _checked_shape(name, shape) for name, shape in (input_shapes or {}).items()}
     names = (outputs,) if isinstance(outputs, str) else tuple(outputs or ())
-    return read_model(Path(path), LoadOptions(shapes, outputs=names, random_weights=random_weights))
+    return read_model(Path(path), LoadOptions(shapes, {}, names, random_weights, function))
 
 
 def read_model(path: Path, options: LoadOptions) -> Model:

@@ -25,7 +25,7 @@ def fit_inputs(specs: Sequence[TensorSpec], arrays: Mapping[str, Any]) -> dict[s
         if spec.name in arrays:
             fitted[spec.name] = fit_array(spec, arrays[spec.name])
         elif spec.optional:
-            fitted[spec.name] = np.zeros(spec.shape, spec.dtype)
+            fitted[spec.name] = np.full(spec.shape, spec.default, spec.dtype)
         else:
             raise InvalidInput(f"input {spec.name!r} ({spec.type}) is missing")
     return fitted

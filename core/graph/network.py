@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from .errors import InvalidInput
 from .nodes import Graph, Shape
 from .signature import Signature
 
@@ -17,6 +18,14 @@ class LoadOptions:
     # Tensors to return in place of the model's own outputs.
     outputs: Sequence[str] = ()
     random_weights: int | None = None
+    function: str | None = None
+
+    def chosen_function(self, names: Sequence[str], default: str) -> str:
+        """`names` are those that the file has; a format without functions has none."""
+        if self.function is not None and self.function not in names:
+            known = f"its functions are {', '.join(map(repr, names))}" if names else "its format has none"
+            raise InvalidInput(f"the model has no function {self.function!r}; {known}")
+        return default if self.function is None else self.function
 
     def hints_by_name(self, required_inputs: Sequence[str]) -> dict[str | int, Shape]:
         """Arrays without a name go, in order, to the inputs left over."""
@@ -29,7 +38,7 @@ class LoadOptions:
 class Network:
     """A validated graph. The signature's specs stand in the order of the graph's inputs and outputs."""
 
-    # "tosa" or "espresso": which operators the graph is made of.
+    # "tosa", "espresso" or "mil": which operators the graph is made of.
     dialect: str
     graph: Graph
     signature: Signature

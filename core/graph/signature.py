@@ -24,7 +24,7 @@ class TensorSpec:
     name: str
     shape: Shape
     element: DType
-    # An input that may be left out, and is then all zeros.
+    # An input that may be left out, and is then filled with `default`.
     optional: bool = False
     # The values are indices (token ids): whole numbers below this. Any other is refused.
     index_limit: int | None = None
@@ -37,6 +37,7 @@ class TensorSpec:
     labels: tuple[str, ...] | None = None
     # Random values may not repeat along the last axis (the indices of a scatter).
     distinct: bool = False
+    default: float = 0
 
     @property
     def dtype(self) -> np.dtype[Any]:

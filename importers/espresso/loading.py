@@ -51,6 +51,7 @@ class Analysis:
     """All layers at settled input shapes. A layer's fault counts only if an output needs it."""
 
     def __init__(self, source: Source, options: LoadOptions) -> None:
+        options.chosen_function((), "")
         self._source, self._seed = source, options.random_weights
         stored = _stored_weights(source.weights_file)
         self._has_weights = stored is not None

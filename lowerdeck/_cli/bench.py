@@ -39,11 +39,12 @@ def bench(
     input_shapes: options.InputShapes = None,
     outputs: options.Outputs = None,
     random_weights: options.RandomWeights = None,
+    function: options.Function = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure latency, from numpy to numpy and on the device alone."""
     files = ArrayFiles(inputs)
-    load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
+    load = options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
     compiling = options.compile_options(no_kernels, dump_ir, iree_flags, precision)
     if profile:
         targets = () if target == ORACLE else parse_targets(options.chosen_targets(target, device))

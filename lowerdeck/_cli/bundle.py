@@ -34,11 +34,12 @@ def bundle(
     input_shapes: options.InputShapes = None,
     outputs: options.Outputs = None,
     random_weights: options.RandomWeights = None,
+    function: options.Function = None,
     as_json: options.Json = False,
 ) -> None:
     """Store artifacts, inputs and the oracle's answers, for `replay` on another machine."""
     files = ArrayFiles(inputs)
-    load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
+    load = options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
     writer = BundleWriter(
         folder, targets or ["cpu"], options.compile_options(no_kernels, None, None, precision)
     )

@@ -54,12 +54,13 @@ def check(
     input_shapes: options.InputShapes = None,
     outputs: options.Outputs = None,
     random_weights: options.RandomWeights = None,
+    function: options.Function = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare compiled results with the numpy oracle's, and both with --expected."""
     tolerance = Tolerance.of(rtol, atol)
     given, known = ArrayFiles(inputs), ArrayFiles(expected)
-    load = options.load_options(input_shapes, outputs, random_weights, given.shapes)
+    load = options.load_options(input_shapes, outputs, random_weights, given.shapes, function)
     options.refuse_overwriting(page, [*paths, *given.paths, *known.paths])
     targets = options.chosen_targets(targets, device)
     common = options.compile_options(no_kernels, None, iree_flags, precision)

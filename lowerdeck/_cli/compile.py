@@ -27,12 +27,15 @@ def import_(
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     random_weights: options.RandomWeights = None,
+    function: options.Function = None,
     as_json: options.Json = False,
 ) -> None:
     """Write the model as MLIR, exactly as it would be compiled."""
     files = ArrayFiles(inputs)
     options.refuse_overwriting(destination, [path, *files.paths])
-    model = read_model(path, options.load_options(input_shapes, outputs, random_weights, files.shapes))
+    model = read_model(
+        path, options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
+    )
     text = model.to_mlir()
     notes = model._network.signature.notes
     if destination == Path("-"):
@@ -65,13 +68,16 @@ def compile_(
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     random_weights: options.RandomWeights = None,
+    function: options.Function = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile the model to a .vmfb, which stock iree-run-module also runs. Several targets share one."""
     files = ArrayFiles(inputs)
     destination = destination or Path(f"{path.resolve().stem}.vmfb")
     options.refuse_overwriting(destination, [path, *files.paths])
-    model = read_model(path, options.load_options(input_shapes, outputs, random_weights, files.shapes))
+    model = read_model(
+        path, options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
+    )
     chosen = parse_targets(options.chosen_targets(targets, device))
     compiling = options.compile_options(no_kernels, dump_ir, iree_flags, precision)
     compiling = with_tuning(compiling, tuning, [model], chosen, note)

@@ -13,7 +13,7 @@ from ..core.graph import InvalidInput, LoadOptions, Shape
 from ..core.targets import CompileOptions, parse_targets
 from ..runtime.devices import DEVICE_VARIABLE, select
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A TOSA graph or an Espresso network.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A TOSA, TFLite or Core ML model.")]
 ModelOrArtifact = Annotated[Path, typer.Argument(metavar="MODEL|VMFB", help="A model, or a compiled one.")]
 InputShapes = Annotated[
     list[str] | None, typer.Option("--input-shape", metavar="NAME=1x100", help="The shape of an input.")
@@ -27,6 +27,9 @@ RandomWeights = Annotated[
     typer.Option(
         "--random-weights", metavar="SEED", min=0, help="Make up weights for a graph that has none."
     ),
+]
+Function = Annotated[
+    str | None, typer.Option("--function", metavar="NAME", help="Which of a model's functions to take.")
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -97,9 +100,10 @@ def load_options(
     outputs: list[str] | None,
     random_weights: int | None,
     shape_hints: Mapping[str | int, Shape] | None = None,
+    function: str | None = None,
 ) -> LoadOptions:
     shapes = dict(map(_parse_shape, input_shapes or ()))
-    return LoadOptions(shapes, shape_hints or {}, tuple(outputs or ()), random_weights)
+    return LoadOptions(shapes, shape_hints or {}, tuple(outputs or ()), random_weights, function)
 
 
 def chosen_targets(targets: Sequence[str] | str | None, device: str | None) -> list[str]:
@@ -143,5 +147,5 @@ def refuse_overwriting(output: Path | None, inputs: Iterable[Path]) -> None:
 def _is_model_part(output: Path, source: Path) -> bool:
     """A model is often several files: a folder of them, or a graph with its weights beside it."""
     folder = source.resolve() if source.is_dir() else source.resolve().parent
-    parts = (".net", ".shape", ".weights", ".bin", ".tosa", ".tflite")
+    parts = (".net", ".shape", ".weights", ".bin", ".tosa", ".tflite", ".mil", ".mlmodel")
     return output.resolve().is_relative_to(folder) and output.suffix in parts

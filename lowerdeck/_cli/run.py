@@ -44,12 +44,13 @@ def run(
     input_shapes: options.InputShapes = None,
     outputs: options.Outputs = None,
     random_weights: options.RandomWeights = None,
+    function: options.Function = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model or a .vmfb. `--target numpy` runs the oracle."""
     files = ArrayFiles(inputs)
     options.refuse_overwriting(destination, [path, *files.paths, *filter(None, [labels_file])])
-    load = options.load_options(input_shapes, outputs, random_weights, files.shapes)
+    load = options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
     runner = open_runner(
         path,
         load,

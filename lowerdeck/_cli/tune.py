@@ -47,6 +47,7 @@ def tune(
     input_shapes: options.InputShapes = None,
     outputs: options.Outputs = None,
     random_weights: options.RandomWeights = None,
+    function: options.Function = None,
     as_json: options.Json = False,
 ) -> None:
     """Time and check each GPU stage's candidate tiles on the device, and write the best for --tuning."""
@@ -54,13 +55,15 @@ def tune(
         raise InvalidInput("--seconds and --timeout are finite numbers")
     timing = Timing(min(seconds, LONGEST_SECONDS), min(timeout, LONGEST_SECONDS))
     if (path / MANIFEST).is_file():
-        if precision or inputs or seed or input_shapes or outputs or random_weights is not None:
+        if precision or inputs or seed or input_shapes or outputs or function or random_weights is not None:
             raise InvalidInput(f"{path} is already compiled: its precision, inputs and shapes are fixed")
         raise typer.Exit(tune_bundle(read_bundle(path), destination, target, device, timing, as_json))
     files = ArrayFiles(inputs)
     compiling = CompileOptions(precision="full" if precision is None else precision)
     options.refuse_overwriting(destination, [path, *files.paths])
-    model = read_model(path, options.load_options(input_shapes, outputs, random_weights, files.shapes))
+    model = read_model(
+        path, options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
+    )
     # Compiling takes minutes, so all that can be refused is refused first.
     refuse_if_input(destination)
     if destination.is_dir() or not destination.parent.is_dir():
