@@ -66,6 +66,24 @@ def _espresso_oracle() -> Oracle:
     return espresso
 
 
+def _mil_importer() -> Importer:
+    from .importers import mil
+
+    return mil
+
+
+def _mil_emitter() -> Emitter:
+    from .importers.mil.emit import emit
+
+    return emit
+
+
+def _mil_oracle() -> Oracle:
+    from .oracle import mil
+
+    return mil
+
+
 def _tflite_importer() -> Importer:
     from .importers import tflite
 
@@ -94,6 +112,7 @@ def _tosa_oracle() -> Oracle:
 # claims damaged files, to say what is wrong with them.
 FORMATS = {
     "espresso": Format(_espresso_importer, _espresso_emitter, _espresso_oracle),
+    "mil": Format(_mil_importer, _mil_emitter, _mil_oracle),
     "tflite": Format(_tflite_importer, _tosa_emitter, _tosa_oracle),
     "tosa": Format(_tosa_importer, _tosa_emitter, _tosa_oracle),
 }

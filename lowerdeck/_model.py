@@ -139,7 +139,7 @@ def _checked_importer(path: Path) -> Importer:
         raise InvalidInput("this is a compiled .vmfb, and the model that it was compiled from is needed here")
     importer = importer_for(path)
     if importer is None:
-        raise InvalidModel("not a TOSA graph (JSON, flatbuffer, MLIR or TFLite) nor an Espresso network")
+        raise InvalidModel("not a TOSA graph (JSON, flatbuffer, MLIR or TFLite) nor a Core ML model")
     return importer
 
 

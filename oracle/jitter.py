@@ -56,6 +56,10 @@ class Jitter:
         self._generator = np.random.default_rng(seed)
         self._gain = gain
 
+    @property
+    def is_narrow(self) -> bool:
+        return self._arithmetic.is_narrow
+
     def rounded(self, exact: np.ndarray, dtype: DType, error: Any = None) -> np.ndarray:
         """`exact`, off by its rounding to `dtype`, and by up to `error` from the work inside its op.
 

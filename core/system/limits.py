@@ -55,6 +55,8 @@ RANK = Limit("LOWERDECK_MAX_RANK", 32, "axes", ceiling=32)
 ELEMENTS = Limit("LOWERDECK_MAX_ELEMENTS", 2**31 - 1, "elements", ceiling=2**31 - 1)
 # A subgraph is built once for each use, which a small file can make exponentially many.
 SUBGRAPH_USES = Limit("LOWERDECK_MAX_SUBGRAPH_USES", 64, "uses of each subgraph")
+# Loops are unrolled and nest, so a small Core ML model can ask for any number of ops.
+OPERATIONS = Limit("LOWERDECK_MAX_OPERATIONS", 500_000, "ops")
 # Random weights are an allocation that no bytes on disk stand behind.
 RANDOM_WEIGHTS = Limit("LOWERDECK_MAX_RANDOM_WEIGHTS", 1 << 28, "weights")
 LOOP_ITERATIONS = Limit("LOWERDECK_MAX_LOOP_ITERATIONS", 1_000_000, "iterations", ceiling=2**31 - 2)

@@ -1,1 +1,1 @@
-"""Core ML's containers: their folders, descriptions and pipelines."""
+"""Core ML's containers: packages, source files and compiled folders, and what they declare."""

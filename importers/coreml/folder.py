@@ -1,56 +1,79 @@
-"""Finding a network's files, and telling them from Core ML's other formats. Content decides, not names."""
+"""Finding a Core ML model's files. Content decides, not names."""
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
-from ...core.graph import Error, InvalidInput, InvalidModel, Unsupported
-from ...core.system.files import inside
-from ...core.system.text import decode
-from . import description, pbze
-from .protobuf import read_varint
+from ...core.graph import InvalidInput, InvalidModel
+from ...core.graph.errors import blaming
+from ...core.system.files import inside, read_file
+from ...core.system.limits import NET_BYTES
+from ...core.system.text import decode, parse_json
+from . import pbze
+from .compiled import read_kind
+from .schema import NETWORKS
 
-DESCRIPTION = "coremldata.bin"
+DESCRIPTION, PROGRAM, _MANIFEST = "coremldata.bin", "model.mil", "Manifest.json"
 _HEAD_BYTES = 1 << 16
 _NET_KEY = re.compile(r'"(layers|storage|transform_params|metadata_in_weights)"\s*:')
-_MAX_PIPELINE_DEPTH = 8
+# A small version of the specification, then a description that opens with a feature or a function.
+_SOURCE_HEAD = re.compile(rb"\x08[\x01-\x1f]\x12[\x80-\xff]{0,4}[\x00-\x7f][\x0a\x52\x6a\xa2\xaa]")
 
 
-class Stage(NamedTuple):
-    folder: Path
-    type_name: str
-    is_espresso: bool
-
-
-def recognises(path: Path) -> bool:
+def model_at(path: Path) -> Path | None:
+    """`path` if it is a Core ML model, or else the one model in it."""
     try:
         if not path.is_dir():
-            return _is_net(path) or _is_source_model(path)
-        return _is_model_folder(path) or len(_inner_models(path)) == 1
+            return path if _is_net(path) or _is_source(path) or is_program_text(path) else None
+        inner = [path] if _is_model_folder(path) else _inner_models(path)
+        return inner[0] if len(inner) == 1 else None
     except OSError:
-        return False
+        return None
 
 
-def locate(path: Path) -> Path:
-    """The `.net` file that `path` stands for, or the folder of a pipeline."""
+def is_espresso(model: Path) -> bool:
+    """A folder that should have a network counts too, so that its reader can say what is missing."""
+    if not model.is_dir():
+        return _is_net(model)
+    is_other = is_package(model) or (model / PROGRAM).is_file()
+    return bool(_nets(model)) or (not is_other and read_kind(_head(model / DESCRIPTION, 4)) in (0, *NETWORKS))
+
+
+def net_file(model: Path) -> Path:
+    nets = _nets(model) if model.is_dir() else [model]
+    if len(nets) == 1:
+        return nets[0]
+    if model / "model.espresso.net" in nets:
+        return model / "model.espresso.net"
+    if nets:
+        raise InvalidInput(f"holds several networks; name one of {', '.join(net.name for net in nets)}")
+    raise InvalidModel("the folder has no model.espresso.net, or that file is damaged")
+
+
+def is_package(folder: Path) -> bool:
+    return (folder / _MANIFEST).is_file() and (folder / "Data").is_dir()
+
+
+def packaged_source(package: Path) -> Path:
+    """The `.mlmodel` that a package's manifest names."""
+    with blaming(_MANIFEST):
+        manifest = read_json(package / _MANIFEST)
+        match manifest:
+            case {"rootModelIdentifier": str(root), "itemInfoEntries": dict(entries)}:
+                match entries.get(root):
+                    case {"path": str(name)}:
+                        return inside(package, f"Data/{name}")
+        raise InvalidModel("it names no root model")
+
+
+def read_json(path: Path) -> object:
     try:
-        return _locate(path)
-    except OSError as error:
-        raise InvalidInput(f"cannot be read: {error.strerror}") from None
+        return parse_json(read_file(path, NET_BYTES))
+    except ValueError as error:
+        raise InvalidModel(f"not valid JSON: {error}") from None
 
 
-def stages(pipeline: Path, depth: int = 0) -> list[Stage]:
-    """A pipeline's models in running order, with nested pipelines flattened."""
-    listed: list[Stage] = []
-    index = 0
-    while (folder := pipeline / f"model{index}").is_dir():
-        model_type = _model_type(folder)
-        if model_type in description.PIPELINES and depth < _MAX_PIPELINE_DEPTH and not folder.is_symlink():
-            listed += stages(folder, depth + 1)
-        else:
-            listed.append(Stage(folder, description.type_name(model_type), bool(_nets(folder))))
-        index += 1
-    return listed
+def is_program_text(path: Path) -> bool:
+    return re.match(r"\s*program\s*\(", decode(_head(path, 256), "replace")) is not None
 
 
 def sibling(net: Path, suffix: str) -> Path | None:
@@ -71,48 +94,11 @@ def weights_file(net: Path, storage: object) -> Path | None:
         return None
 
 
-def _locate(path: Path) -> Path:
-    if not path.is_dir():
-        if _is_source_model(path):
-            raise _not_compiled("a .mlmodel, Core ML's source format")
-        return path
-    if not _is_model_folder(path) and len(inner := _inner_models(path)) == 1:
-        path = inner[0]
-    nets = _nets(path)
-    if len(nets) == 1:
-        return nets[0]
-    if path / "model.espresso.net" in nets:
-        return path / "model.espresso.net"
-    if nets:
-        raise InvalidInput(f"holds several networks; name one of {', '.join(net.name for net in nets)}")
-    if _is_package(path):
-        raise _not_compiled("a .mlpackage, Core ML's source format")
-    model_type = _model_type(path)
-    if model_type == description.ML_PROGRAM or (path / "model.mil").is_file():
-        raise Unsupported("this is an ML Program (model.mil), a different format from an Espresso network")
-    if model_type in description.PIPELINES:
-        return path
-    if model_type in (0, description.NETWORK, description.CLASSIFIER, description.REGRESSOR):
-        raise InvalidModel("the folder has no model.espresso.net, or that file is damaged")
-    raise Unsupported(f"this model ({description.type_name(model_type)}) is not an Espresso network")
-
-
-def _not_compiled(what: str) -> Error:
-    return Unsupported(
-        f"this is {what}, not an Espresso network; on a Mac, `xcrun coremlcompiler compile` "
-        "turns a Core ML neural network (not an ML Program) into a .mlmodelc folder that lowerdeck reads"
-    )
-
-
 def _head(path: Path, size: int) -> bytes:
     if not path.is_file():
         return b""
     with path.open("rb") as file:
         return file.read(size)
-
-
-def _model_type(folder: Path) -> int:
-    return description.read_model_type(_head(folder / DESCRIPTION, 4))
 
 
 def _is_net(path: Path) -> bool:
@@ -123,20 +109,8 @@ def _is_net(path: Path) -> bool:
     return text.lstrip().startswith(("{", "/")) and _NET_KEY.search(text) is not None
 
 
-def _is_source_model(path: Path) -> bool:
-    """A protobuf that opens with a small specification version, then a description with a feature."""
-    head = _head(path, 16)
-    if not re.match(rb"\x08[\x01-\x1f]\x12", head):
-        return False
-    try:
-        _, offset = read_varint(head, 3)
-    except Error:
-        return False
-    return head[offset : offset + 1] in (b"\x0a", b"\x52", b"\xa2")
-
-
-def _is_package(folder: Path) -> bool:
-    return (folder / "Manifest.json").is_file() and (folder / "Data").is_dir()
+def _is_source(path: Path) -> bool:
+    return _SOURCE_HEAD.match(_head(path, 16)) is not None
 
 
 def _nets(folder: Path) -> list[Path]:
@@ -147,8 +121,8 @@ def _nets(folder: Path) -> list[Path]:
 
 
 def _is_model_folder(folder: Path) -> bool:
-    is_marked = any((folder / name).is_file() for name in (DESCRIPTION, "model.mil"))
-    return is_marked or _is_package(folder) or bool(_nets(folder))
+    is_marked = any((folder / name).is_file() for name in (DESCRIPTION, PROGRAM))
+    return is_marked or is_package(folder) or bool(_nets(folder))
 
 
 def _inner_models(folder: Path) -> list[Path]:

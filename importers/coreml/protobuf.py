@@ -1,71 +1,85 @@
-"""Just enough of the protobuf wire format to read a model's description without its schema's classes."""
+"""Protobuf classes from tables of field numbers, so that nothing is generated and coremltools is not needed.
 
-from collections import defaultdict
+A table gives each message's fields as `name:number:type`. A type is one of `_SCALARS` or another message.
+`*` after it repeats the field, and `?` puts it in the message's one `oneof`.
+"""
 
-from ...core.graph import InvalidModel
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
 
-_VARINT, _BYTES = 0, 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
+from ...core.graph import InvalidModel, Unsupported
 
-class Message:
-    def __init__(self, data: bytes) -> None:
-        self._fields: dict[int, list[int | bytes]] = defaultdict(list)
-        offset = 0
-        while offset < len(data):
-            tag, offset = read_varint(data, offset)
-            number, wire_type = tag >> 3, tag & 7
-            if wire_type == _VARINT:
-                value, offset = read_varint(data, offset)
-                self._fields[number].append(value)
-                continue
-            size, offset = (
-                read_varint(data, offset)
-                if wire_type == _BYTES
-                else (_FIXED_WIDTHS.get(wire_type, -1), offset)
-            )
-            if not 0 <= size <= len(data) - offset:
-                raise InvalidModel("the model description is damaged")
-            self._fields[number].append(data[offset : offset + size])
-            offset += size
+# Its fields are known only at run time.
+Message = Any
 
-    def __contains__(self, number: int) -> bool:
-        return number in self._fields
-
-    def messages(self, number: int) -> list["Message"]:
-        return [Message(value) for value in self._blobs(number)]
-
-    def message(self, number: int) -> "Message":
-        return Message(b"".join(self._blobs(number)))
-
-    def text(self, number: int) -> str:
-        return b"".join(self._blobs(number)[-1:]).decode("utf-8", "replace")
-
-    def integer(self, number: int) -> int:
-        return [0, *self.integers(number)][-1]
-
-    def integers(self, number: int) -> list[int]:
-        """A repeated field, packed or not."""
-        values = []
-        for stored in self._fields.get(number, ()):
-            if isinstance(stored, int):
-                values.append(stored)
-                continue
-            offset = 0
-            while offset < len(stored):
-                value, offset = read_varint(stored, offset)
-                values.append(value)
-        return values
-
-    def _blobs(self, number: int) -> list[bytes]:
-        return [value for value in self._fields.get(number, ()) if isinstance(value, bytes)]
+_Field = descriptor_pb2.FieldDescriptorProto
+# Every integer and enum is read as an int64, which has the same encoding.
+_SCALARS = {
+    "int": _Field.TYPE_INT64,
+    "bool": _Field.TYPE_BOOL,
+    "float": _Field.TYPE_FLOAT,
+    "double": _Field.TYPE_DOUBLE,
+    "str": _Field.TYPE_STRING,
+    "bytes": _Field.TYPE_BYTES,
+}
+_ONEOF = "choice"
 
 
-def read_varint(data: bytes, offset: int) -> tuple[int, int]:
-    """The signed 64-bit value at `offset`, and the offset after it."""
-    value = 0
-    for index, byte in enumerate(data[offset : offset + 10]):
-        value |= (byte & 0x7F) << (7 * index)
-        if byte < 0x80:
-            return (value + (1 << 63)) % (1 << 64) - (1 << 63), offset + index + 1
-    raise InvalidModel("the model description is damaged")
+class Schema:
+    def __init__(self, messages: Mapping[str, str]) -> None:
+        self._messages = messages
+
+    @cached_property
+    def _pool(self) -> descriptor_pool.DescriptorPool:
+        file = descriptor_pb2.FileDescriptorProto(name="schema", syntax="proto3")
+        for name, fields in self._messages.items():
+            message = file.message_type.add(name=name)
+            if "?" in fields:
+                message.oneof_decl.add(name=_ONEOF)
+            for key, number, written in (field.split(":") for field in fields.split()):
+                field, element = message.field.add(name=key, number=int(number)), written.rstrip("*?")
+                field.label = _Field.LABEL_REPEATED if written.endswith("*") else _Field.LABEL_OPTIONAL
+                field.type = _SCALARS.get(element, _Field.TYPE_MESSAGE)
+                if element not in _SCALARS:
+                    field.type_name = f".{element}"
+                if written.endswith("?"):
+                    field.oneof_index = 0
+        pool = descriptor_pool.DescriptorPool()
+        pool.Add(file)
+        return pool
+
+    def message(self, name: str) -> Message:
+        return message_factory.GetMessageClass(self._pool.FindMessageTypeByName(name))()
+
+    def parse(self, name: str, data: bytes, what: str) -> Message:
+        message = self.message(name)
+        try:
+            message.ParseFromString(data)
+        except DecodeError:
+            raise InvalidModel(f"{what} is damaged or cut short") from None
+        return message
+
+
+def chosen(message: Message) -> tuple[str | None, Any]:
+    """The member of the message's `oneof` that is set, and its value."""
+    name = message.WhichOneof(_ONEOF)
+    return name, name and getattr(message, name)
+
+
+def unknown_fields(message: Message) -> list[int]:
+    return [field.field_number for field in UnknownFieldSet(message)]
+
+
+def refuse_unknown(message: Message, but: str = "") -> None:
+    """At any depth, except within messages of the type `but`."""
+    if numbers := unknown_fields(message):
+        raise Unsupported(f"unknown field {numbers[0]} in its {message.DESCRIPTOR.name} parameters")
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name != but:
+            for inner in [value] if hasattr(value, "DESCRIPTOR") else value:
+                refuse_unknown(inner, but)

@@ -3,7 +3,6 @@
 Only `emit` and its helpers need the compiler.
 """
 
-from ..coreml.folder import recognises
-from .loading import load, survey
+from .loading import load, recognises, survey
 
 __all__ = ["load", "recognises", "survey"]

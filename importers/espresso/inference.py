@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.graph import DType, Error, Graph, InvalidModel, Node, Shape, TensorType, Unsupported
 from ...core.graph.errors import blaming
-from ..coreml.description import Preprocessing
+from ..coreml.compiled import Preprocessing
 from .folding import fold
 from .magnitudes import Magnitudes
 from .read.axes import K, check_shape, five_axes, with_rank

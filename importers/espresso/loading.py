@@ -22,19 +22,17 @@ _MAX_FAULTS_TOLD = 10
 _NO_WEIGHTS = "the weights file is missing: pass --random-weights SEED to run the network with random weights"
 
 
+def recognises(path: Path) -> bool:
+    model = folder.model_at(path)
+    return model is not None and folder.is_espresso(model)
+
+
 def load(path: Path, options: LoadOptions) -> "Analysis":
-    net = folder.locate(path)
-    if net.is_dir():
-        raise Unsupported(f"a pipeline is run one Espresso stage at a time; {'; '.join(_stage_notes(net))}")
-    return Analysis(read_source(net), options)
+    return Analysis(read_source(folder.net_file(folder.model_at(path) or path)), options)
 
 
 def survey(path: Path, options: LoadOptions) -> Survey:
-    net = folder.locate(path)
-    if net.is_dir():
-        stages = Counter(stage.type_name for stage in folder.stages(net))
-        return Survey("Core ML pipeline", "", None, stages, None, notes=tuple(_stage_notes(net)))
-    return Analysis(read_source(net), options).survey(options.outputs)
+    return load(path, options).survey(options.outputs)
 
 
 class _Selection(NamedTuple):
@@ -139,11 +137,3 @@ def _needed(reports: Sequence[LayerReport], outputs: Collection[str]) -> list[La
             wanted.update(entry.bottoms)
             kept.append(report)
     return kept[::-1]
-
-
-def _stage_notes(pipeline: Path) -> list[str]:
-    return [
-        f"stage {stage.relative_to(pipeline)} ({type_name}) "
-        + (f"is Espresso: give {stage} as the model" if is_espresso else "is not Espresso, and cannot be run")
-        for stage, type_name, is_espresso in folder.stages(pipeline)
-    ]

@@ -6,12 +6,11 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
-from ...core.graph import BackendError, DType, Graph, Network, Node, TensorType, Variable
+from ...core.graph import BackendError, DType, Graph, Network, Node, TensorType
 from ..writer.attributes import ATTRIBUTES
+from ..writer.control import declare_variable, variable_symbol
 from ..writer.module import (
     constant,
-    dense_attribute,
-    element_type,
     located,
     main_function,
     new_module,
@@ -20,14 +19,14 @@ from ..writer.module import (
 from .rules.operators import SUBGRAPH_KEYS
 
 _FLAG = TensorType((), DType.BOOL)
-_ATTRIBUTES = ATTRIBUTES | {"name": lambda value, _: _symbol(value)}
+_ATTRIBUTES = ATTRIBUTES | {"name": lambda value, _: variable_symbol(value)}
 
 
 def emit(network: Network) -> ir.Module:
     graph = network.graph
     with new_module() as module:
         for name, variable in graph.variables.items():
-            _declare(name, variable)
+            declare_variable(name, variable)
         with main_function(network.signature) as arguments:
             func.return_(_emit_graph(graph, arguments))
         try:
@@ -35,23 +34,6 @@ def emit(network: Network) -> ir.Module:
         except ir.MLIRError as error:
             raise BackendError(f"MLIR refuses the graph: {str(error)[:1000]}") from None
     return module
-
-
-def _symbol(variable: str) -> ir.Attribute:
-    """Variables share their namespace with functions."""
-    return ir.StringAttr.get(f"variable.{variable.encode('utf-8', 'replace').decode()}")
-
-
-def _declare(name: str, variable: Variable) -> None:
-    shape, dtype = variable.type.shape, variable.type.dtype
-    initial = np.zeros(shape, dtype.numpy) if variable.initial is None else variable.initial
-    attributes = {
-        "sym_name": _symbol(name),
-        "var_shape": dense_attribute(np.array(shape, np.int64), DType.SHAPE),
-        "type": ir.TypeAttr.get(element_type(dtype)),
-        "initial_value": dense_attribute(initial, dtype),
-    }
-    ir.Operation.create("tosa.variable", attributes=attributes, loc=located(name))
 
 
 def _emit_graph(graph: Graph, arguments: Sequence[ir.Value]) -> list[ir.Value]:

@@ -100,3 +100,10 @@ def _general_power(ops: Ops, x: Operand, y: Operand) -> Operand:
     sign = op("select", is_whole(ops.multiply(y, 0.5)), 1.0, op("select", is_whole(y), number(-1), math.nan))
     signed = op("select", op("greater", 0.0, x), ops.multiply(magnitude, sign), magnitude)
     return op("select", is_zero, at_zero, signed)
+
+
+def recurrent_activation(ops: Ops, x: Operand, function: str) -> Operand:
+    """A recurrent layer's functions have fixed parameters."""
+    if function == "scaled_tanh":
+        return ops.multiply(ops.pointwise("tanh", ops.multiply(x, 2 / 3)), 1.71)
+    return activate(ops, x, function, *((0.2, 0.5) if function == "hard_sigmoid" else (1.0, 0.0)))

@@ -6,7 +6,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
-from ...core.composites import NAME_ATTRIBUTE
+from ...core.composites import NAME_ATTRIBUTE, Algebra
 from .module import erase_unused
 from .ops import Operand, Ops
 
@@ -43,6 +43,16 @@ def composite(
     signature = ir.FunctionType.get(types, [result.type for result in results])
     function.attributes["function_type"] = ir.TypeAttr.get(signature)
     return list(func.CallOp(function, values).results)
+
+
+def algebra_of(ops: Ops) -> Algebra[Operand]:
+    return Algebra[Operand](
+        ops.multiply,
+        lambda x, factor, addend: ops.add(ops.multiply(x, factor), addend),
+        ops.clamp,
+        lambda x: ops.pointwise("sigmoid", x),
+        lambda x: ops.pointwise("tanh", x),
+    )
 
 
 def _attribute(value: Any) -> ir.Attribute:

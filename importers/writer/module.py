@@ -72,5 +72,10 @@ def main_function(signature: Signature) -> Iterator[list[ir.Value]]:
 def erase_unused(block: ir.Block) -> None:
     """Views, merged clamps and unread results leave ops behind."""
     for op in reversed(list(block.operations)):
-        if len(op.results) and not any(next(iter(result.uses), None) for result in op.results):
+        # A branch or a loop may write a variable.
+        if (
+            len(op.results)
+            and op.name not in ("tosa.cond_if", "tosa.while_loop")
+            and not any(next(iter(result.uses), None) for result in op.results)
+        ):
             op.erase()

@@ -84,6 +84,9 @@ class Ops:
         if isinstance(x, ir.Value):
             return x
         dtype, array = dtype or dtype_of(x), np.asarray(x)
+        if (array.dtype, dtype) == (np.float16, F32):
+            # A kernel that finds weights behind a cast keeps them narrow.
+            return self.cast(self.value(array), F32)
         if not dtype.is_float:
             low, high = dtype.range
             is_whole = array.dtype.kind in "biu" or (np.floor(array) == array).all()
@@ -201,9 +204,15 @@ class Ops:
         shape, (count,) = shape_of(x), shape_of(indices)
         outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
         rows = self.transpose(self.reshape(x, (outer, shape[axis], inner)), (1, 0, 2))
-        operands = [self.reshape(rows, (1, shape[axis], outer * inner)), self.reshape(indices, (1, count))]
-        taken = self.reshape(self.op("gather", operands, (1, count, outer * inner)), (count, outer, inner))
+        taken = self.gather(
+            self.reshape(rows, (1, shape[axis], outer * inner)), self.reshape(indices, (1, count))
+        )
+        taken = self.reshape(taken, (count, outer, inner))
         return self.reshape(self.transpose(taken, (1, 0, 2)), replaced(shape, axis, count))
+
+    def gather(self, x: Operand, indices: Operand) -> ir.Value:
+        """From [batch, rows, columns], the rows that [batch, count] names. An index outside is clamped."""
+        return self.op("gather", [x, self.value(indices, I32)], (*shape_of(indices), shape_of(x)[2]))
 
     def cast(self, x: Operand, dtype: DType) -> Operand:
         return x if dtype_of(x) is dtype else self.op("cast", [x], shape_of(x), dtype)
@@ -219,6 +228,15 @@ class Ops:
         elif name == "negate":
             values += [self.scalar(0, dtype)] * 2
         return self.op(name, values, shape, BOOL if name in _COMPARISONS else dtype, **attributes)
+
+    def select(self, condition: Operand, x: Operand, y: Operand) -> ir.Value:
+        return self.pointwise("select", condition, x, y)
+
+    def greater(self, x: Operand, y: Operand) -> ir.Value:
+        return self.pointwise("greater", x, y)
+
+    def subtract(self, x: Operand, y: Operand) -> ir.Value:
+        return self.pointwise("sub", x, y)
 
     def add(self, x: Operand, y: Operand) -> Operand:
         return x if isinstance(y, float) and y == 0 else self.pointwise("add", x, y)

@@ -42,18 +42,29 @@ def take_parts(ops: Ops, x: View, *, parts: Sequence[Sequence[range]]) -> list[V
 
 
 def pad(
-    ops: Ops, x: View, widths: Mapping[int, tuple[int, int]], fill: float = 0, reflects: bool = False
+    ops: Ops, x: View, widths: Mapping[int, tuple[int, int]], fill: float = 0, mode: str = "constant"
 ) -> View:
+    """`mode` may also be "reflect", which does not repeat the edge, or "replicate"."""
     widths = {axis: pair for axis, pair in widths.items() if any(pair)}
     layout = Layout(ops, [x], x.dims, also=list(widths))
     placed = {layout.position(axis): pair for axis, pair in widths.items()}
     result = layout.place(x)
-    if not reflects:
+    if mode == "constant":
         return layout.view(ops.pad(result, placed, fill))
     for axis, (before, after) in placed.items():
         last = shape_of(result)[axis] - 1
-        parts = range(before, 0, -1), range(last + 1), range(last - 1, last - 1 - after, -1)
-        result = ops.concat([ops.strided_slice(result, axis, part) for part in parts if part], axis)
+        if mode == "reflect":
+            ranges = range(before, 0, -1), range(last + 1), range(last - 1, last - 1 - after, -1)
+            parts = [ops.strided_slice(result, axis, part) for part in ranges if part]
+        else:
+            first, final = (
+                [ops.broadcast(ops.slice(result, axis, at, 1), replaced(shape_of(result), axis, n))]
+                if n
+                else []
+                for at, n in ((0, before), (last, after))
+            )
+            parts = [*first, result, *final]
+        result = ops.concat(parts, axis)
     return layout.view(result)
 
 

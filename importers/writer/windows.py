@@ -13,6 +13,8 @@ from .ops import F32, I32, Operand, Ops, dtype_of, product_type, replaced, shape
 
 # The width before and after each spatial axis. A negative one crops.
 Padding = Sequence[tuple[int, int]]
+# A pool over a whole image of more pixels than this is better written as a reduction.
+LARGEST_GLOBAL_POOL = 1024
 # TOSA's limits on RESIZE.
 _MAX_NUMERATOR, _MAX_RESIZED, _MAX_SHRINK = 1 << 11, 16383, 16
 
@@ -181,9 +183,10 @@ def pool(
 
 
 def resize(ops: Ops, images: Operand, grid: str, size: Shape) -> Operand:
-    """Over two axes. `grid` is "nearest", or for bilinear floats "centres", "corners" or "origin"."""
+    """Over two axes. `grid` is a key of `_sampling`'s table; all but the "nearest" ones are bilinear."""
     batch, *extent, channels = shape_of(images)
-    if grid != "nearest" and not dtype_of(images).is_float:
+    is_nearest = grid.startswith("nearest")
+    if not is_nearest and not dtype_of(images).is_float:
         raise Unsupported(f"bilinear resizing of {dtype_of(images)} is not supported")
     samplings = [_sampling(grid, old, new) for old, new in zip(extent, size)]
     is_within_limits = all(
@@ -194,8 +197,8 @@ def resize(ops: Ops, images: Operand, grid: str, size: Shape) -> Operand:
         for old, new, (numerator, step, _) in zip(extent, size, samplings)
     )
     if not is_within_limits:
-        for axis, (new, sampling) in enumerate(zip(size, samplings), 1):
-            images = _resampled(ops, images, axis, new, sampling, grid == "nearest")
+        for axis, new in enumerate(size, 1):
+            images = resampled(ops, images, axis, new, grid)
         return images
     scale = [term for numerator, step, _ in samplings for term in (numerator, step)]
     offsets = [offset for *_, offset in samplings]
@@ -204,29 +207,34 @@ def resize(ops: Ops, images: Operand, grid: str, size: Shape) -> Operand:
         for old, new, (n, step, offset) in zip(extent, size, samplings)
     ]
     operands = [images, *map(ops.sizes, (scale, offsets, borders))]
-    return ops.op(
-        "resize", operands, (batch, *size, channels), mode="NEAREST" if grid == "nearest" else "BILINEAR"
-    )
+    return ops.op("resize", operands, (batch, *size, channels), mode="NEAREST" if is_nearest else "BILINEAR")
 
 
 def _sampling(grid: str, old: int, new: int) -> tuple[int, int, int]:
     """(numerator, step, offset): output pixel i lies at (i * step + offset) / numerator in the input."""
     terms = {
         "corners": (max(new - 1, 1), old - 1, 0),
+        # As "corners", but a single pixel lies midway between them.
+        "middle": (new - 1, old - 1, 0) if new > 1 else (2, 2, old - 1),
+        "inset": (2 * new, 2 * max(old - 1, 1), max(old - 1, 1)),
         "origin": (new, old, 0),
+        # The nearest to half a pixel less is the floor, which for whole factors is also "nearest".
+        "nearest_below": (2 * new, 2 * old, old - new if new % old == 0 else -new),
         **dict.fromkeys(("centres", "nearest"), (2 * new, 2 * old, old - new)),
     }[grid]
     divisor = math.gcd(*terms)
     return terms[0] // divisor, terms[1] // divisor, terms[2] // divisor
 
 
-def _resampled(ops: Ops, images: Operand, axis: int, new: int, sampling: Shape, is_nearest: bool) -> Operand:
-    shape, (numerator, step, offset) = shape_of(images), sampling
-    if shape[axis] in (1, new):
+def resampled(ops: Ops, images: Operand, axis: int, new: int, grid: str) -> Operand:
+    """Along one axis of a tensor of any rank."""
+    shape = shape_of(images)
+    numerator, step, offset = _sampling(grid, shape[axis], new)
+    if shape[axis] == 1 or (shape[axis], step) == (new, numerator):
         return ops.broadcast(images, replaced(shape, axis, new))
     position = ((np.arange(new) * step + offset) / numerator).clip(0, shape[axis] - 1)
-    if is_nearest:
-        return ops.take(images, position.round().astype(np.int32), axis)
+    if grid.startswith("nearest"):
+        return ops.take(images, np.floor(position + 0.5).astype(np.int32), axis)
     low, high = (
         ops.take(images, pixels.astype(np.int32), axis) for pixels in (np.floor(position), np.ceil(position))
     )

@@ -3,7 +3,7 @@
 Every layer sees its inputs as (seq, n, k, h, w), and takes its node's attributes as keywords.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..jitter import Jitter
 from . import dense, movement, pointwise, windows
 from .roundoff import effect, jittered
 
-__all__ = ["effect", "evaluate"]
+__all__ = ["effect", "evaluate", "run_layer"]
 
 LAYERS: dict[str, Callable[..., Any]] = {
     "activation": pointwise.activation,
@@ -51,7 +51,9 @@ def evaluate(
     outputs = set(graph.outputs)
     with np.errstate(all="ignore"):
         for node in graph.nodes:
-            for name, result in zip(node.outputs, _run(node, blobs, jitter)):
+            for name, result in zip(
+                node.outputs, run_layer(node, [blobs[name] for name in node.inputs], jitter)
+            ):
                 blobs[name] = result.reshape(graph.types[name].shape)
             for name in set(node.inputs) - outputs:
                 if last_reader[name] is node:
@@ -59,8 +61,8 @@ def evaluate(
         return {name: np.array(blobs[name], np.float32, order="C") for name in graph.outputs}
 
 
-def _run(node: Node, blobs: Mapping[str, np.ndarray], jitter: Jitter | None) -> list[np.ndarray]:
-    operands = [np.array(blobs[name], np.float64, copy=None, ndmin=5) for name in node.inputs]
+def run_layer(node: Node, blobs: Sequence[np.ndarray], jitter: Jitter | None) -> list[np.ndarray]:
+    operands = [np.array(blob, np.float64, copy=None, ndmin=5) for blob in blobs]
     with blaming(node):
         layer = partial(jittered, jitter, node.op, LAYERS[node.op]) if jitter else LAYERS[node.op]
         results = layer(*operands, **node.attributes)

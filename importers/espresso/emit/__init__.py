@@ -3,7 +3,7 @@
 Every emitter sees its inputs as views of (seq, n, k, h, w), and takes its node's attributes as keywords.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
-from ....core.graph import Graph, Network, Node
+from ....core.graph import Graph, Network, Node, TensorType
 from ....core.graph.cutting import cut
 from ...writer import view_ops
 from ...writer.module import erase_unused, located, main_function, new_module
@@ -60,7 +60,11 @@ def emit(network: Network) -> ir.Module:
             }
             for node in graph.nodes:
                 with located(node.name):
-                    for name, result in zip(node.outputs, _results(ops, graph, node, views)):
+                    inputs, types = (
+                        [views[name] for name in node.inputs],
+                        [graph.types[n] for n in node.outputs],
+                    )
+                    for name, result in zip(node.outputs, layer_results(ops, node, inputs, types)):
                         views[name] = result.reshaped(five_axes(graph.types[name].shape))
             func.return_([_output(ops, graph, name, views[name]) for name in graph.outputs])
             erase_unused(ir.InsertionPoint.current.block)
@@ -68,9 +72,7 @@ def emit(network: Network) -> ir.Module:
     return module
 
 
-def _results(ops: Ops, graph: Graph, node: Node, views: Mapping[str, View]) -> list[View]:
-    inputs = [views[name] for name in node.inputs]
-    types = [graph.types[name] for name in node.outputs]
+def layer_results(ops: Ops, node: Node, inputs: Sequence[View], types: Sequence[TensorType]) -> list[View]:
     if all(x.is_constant for x in inputs) and all(output.size <= _MAX_FOLDED_ELEMENTS for output in types):
         folded = fold(node, [x.row_major(ops, x.dims) for x in inputs])
         if folded is not None:

@@ -29,7 +29,7 @@ def transpose(ops: Ops, x: View, *, axes: Shape) -> View:
 
 
 def pad(ops: Ops, x: View, *, padding: Sequence[tuple[int, int]], reflects: bool, value: float) -> View:
-    return view_ops.pad(ops, x, dict(zip((H, W), padding)), value, reflects)
+    return view_ops.pad(ops, x, dict(zip((H, W), padding)), value, "reflect" if reflects else "constant")
 
 
 def index_vector(ops: Ops, indices: View, size: int, allows_negative: bool) -> Operand:

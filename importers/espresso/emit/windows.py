@@ -10,9 +10,6 @@ from ...writer.ops import Ops
 from ...writer.views import View
 from ..read.axes import H, W
 
-# A pool over a whole image of more pixels than this is written as a reduction.
-_MAX_GLOBAL_WINDOW = 1024
-
 
 def convolution(ops: Ops, x: View, *, groups: int, activation: str | None, **attributes: Any) -> View:
     return x.with_images(activate(ops, windows.convolution(ops, x.images(ops), **attributes), activation))
@@ -26,7 +23,11 @@ def deconvolution(ops: Ops, x: View, *, activation: str | None, **attributes: An
 def pool(
     ops: Ops, x: View, *, function: str, kernel: Shape, padding: windows.Padding, **attributes: Any
 ) -> View:
-    if kernel == x.dims[H:] and not any(map(any, padding)) and math.prod(kernel) > _MAX_GLOBAL_WINDOW:
+    if (
+        kernel == x.dims[H:]
+        and not any(map(any, padding))
+        and math.prod(kernel) > windows.LARGEST_GLOBAL_POOL
+    ):
         return view_ops.reduce(ops, x, "max" if function == "max" else "mean", (H, W))
     return x.with_images(windows.pool(ops, x.images(ops), function, kernel, padding=padding, **attributes))
 

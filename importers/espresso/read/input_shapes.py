@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ....core.graph import InvalidInput, InvalidModel, LoadOptions, Shape
 from ....core.graph.arrays import without_unit_axes
 from ....core.graph.errors import blaming
-from ...coreml.description import UNBOUNDED, Feature
+from ...coreml.description import Feature
 from .axes import MAX_RANK, K, N, check_shape, five_axes, with_rank
 from .source import Recorded, Source
 
@@ -44,7 +44,7 @@ def settle(source: Source, options: LoadOptions) -> tuple[dict[str, Shape], list
         shape = _fitted(tuple(map(int, given)) or (1,), defaults.get(name), source)
         if name in defaults and not _is_declared(shape, defaults[name], feature):
             declared = _declaration(defaults[name], feature)
-            is_flexible = feature is not None and bool(feature.ranges or feature.choices)
+            is_flexible = feature is not None and feature.is_flexible
             if is_flexible or not is_stated or len(shape) != len(defaults[name].shape):
                 raise InvalidInput(f"input {name!r} has shape {list(given)}, but the model takes {declared}")
             notes.append(f"input {name!r} is given shape {list(shape)}, though the model declares {declared}")
@@ -109,23 +109,12 @@ def _is_declared(shape: Shape, default: Recorded, feature: Feature | None) -> bo
     own, rest = (shape[K : K + 1], shape[K + 1 :]) if is_vector else (shape[-rank:], shape[free:-rank])
     if without_unit_axes(rest):
         return False
-    if feature.ranges:
-        return all(
-            low <= size and (high == UNBOUNDED or size <= high)
-            for size, (low, high) in zip(own, feature.ranges)
-        )
-    return own in feature.choices
+    return feature.is_flexible and feature.allows(own)
 
 
 def _declaration(default: Recorded, feature: Feature | None) -> str:
-    if feature and feature.ranges:
-        sizes = (
-            str(low) if low == high else f"{low}..{'' if high == UNBOUNDED else high}"
-            for low, high in feature.ranges
-        )
-        return f"[{', '.join(sizes)}]"
-    if feature and feature.choices:
-        return " or ".join(str(list(choice)) for choice in feature.choices)
+    if feature and feature.is_flexible:
+        return str(feature)
     if default.is_legacy:
         return f"[steps, batch, {', '.join(map(str, default.shape[K:]))}]"
     return str(list(default.shape))

@@ -12,7 +12,8 @@ from ....core.graph.errors import blaming
 from ....core.system.files import read_file
 from ....core.system.limits import NET_BYTES
 from ...coreml import folder
-from ...coreml.description import Description, Preprocessing, read_description, read_preprocessing
+from ...coreml.compiled import Preprocessing, read_description, read_preprocessing
+from ...coreml.description import Description
 from .axes import AXIS_NAMES, MAX_RANK, with_rank
 from .text import read_object
 

@@ -1,0 +1,1 @@
+"""A NeuralNetwork `.mlmodel`, translated layer by layer into the ops of an ML Program."""

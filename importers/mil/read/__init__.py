@@ -1,0 +1,1 @@
+"""Readers of an ML Program: its protobuf, its text, and its file of weights."""
