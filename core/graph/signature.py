@@ -19,7 +19,7 @@ RECORDING_ENTRY, VARIABLES_ENTRY = "record_{}", "variables_{}"
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One input or output. `name`, `shape` and `dtype` are public."""
+    """One input or output. `name`, `shape`, `dtype`, `scale` and `zero_point` are public."""
 
     name: str
     shape: Shape
@@ -38,6 +38,17 @@ class TensorSpec:
     # Random values may not repeat along the last axis (the indices of a scatter).
     distinct: bool = False
     default: float = 0
+    # A second name that it answers to: the one that a TFLite signature gives it.
+    alias: str | None = None
+    # A quantised value `q` stands for `(q - zero_point) * scale`.
+    scale: float | None = None
+    zero_point: int | None = None
+    # The model wants `(pixel - mean) / std` of pixels of 0..255: one number, or one for each channel.
+    pixel_mean: tuple[float, ...] | None = None
+    pixel_std: tuple[float, ...] | None = None
+    # A detector's result: "classes", "scores", "count", or boxes in fractions of the picture, as
+    # "corners" (top, left, bottom, right) or "centres" (x, y, width, height).
+    detection: str | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
