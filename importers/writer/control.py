@@ -53,6 +53,15 @@ def while_loop(
     ]
 
 
+def repeat(outer: Ops, count: int, initial: Sequence[Operand], body: Region) -> list[ir.Value]:
+    """Unlike `while_loop`, it may stand in a composite's body."""
+    loop = scf.ForOp(_index(0), _index(count), _index(1), [outer.value(x) for x in initial])
+    with ir.InsertionPoint(loop.body):
+        ops = Ops()
+        scf.yield_([ops.value(x) for x in body(ops, *loop.inner_iter_args)])
+    return list(loop.results)
+
+
 def scan(outer: Ops, sums: Operand, initial: Sequence[Operand], step: Region) -> list[ir.Value]:
     """A recurrence over `sums` [steps, batch, directions, rows]. Direction 1 runs backwards.
 

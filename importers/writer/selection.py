@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .composites import composite
-from .control import while_loop
+from .control import repeat, while_loop
 from .ops import F32, I32, Operand, Ops, dtype_of, shape_of
 
 
@@ -55,9 +55,8 @@ def _bitonic_sort(outer: Ops, keys: Operand, k: int) -> list[Operand]:
         ]
 
     initial = [outer.pad(keys, {1: (0, width - count)}, least), places, np.int32([[2]]), np.int32([[1]])]
-    indices = while_loop(
-        outer, initial, [], lambda ops, *state: [ops.greater(width + 1, state[2])], exchange
-    )[1]
+    levels = width.bit_length() - 1
+    indices = repeat(outer, levels * (levels + 1) // 2, initial, exchange)[1]
     return [outer.slice(indices, 1, 0, k)]
 
 

@@ -37,6 +37,7 @@ LAYERS: dict[str, Callable[..., Any]] = {
     "scatter_nd": movement.scatter,
     "slice": movement.take_parts,
     "softmax": pointwise.softmax,
+    "stack": movement.stack,
     "transpose": movement.transpose,
     "resize": windows.resize,
 }

@@ -26,6 +26,10 @@ def concatenate(*inputs: np.ndarray, axis: int) -> np.ndarray:
     return np.concatenate(inputs, axis)
 
 
+def stack(*inputs: np.ndarray, inner: int) -> np.ndarray:
+    return np.stack([x.reshape(-1, inner) for x in inputs], 1)
+
+
 def take_parts(x: np.ndarray, *, parts: Sequence[Sequence[range]]) -> list[np.ndarray]:
     return [x[tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in part)] for part in parts]
 
@@ -33,7 +37,7 @@ def take_parts(x: np.ndarray, *, parts: Sequence[Sequence[range]]) -> list[np.nd
 def pad(
     x: np.ndarray, *, padding: Sequence[tuple[int, int]], reflects: bool = False, value: float = 0
 ) -> np.ndarray:
-    widths = [(0, 0)] * 3 + list(padding)
+    widths = [(0, 0)] * (x.ndim - len(padding)) + list(padding)
     return np.pad(x, widths, "reflect") if reflects else np.pad(x, widths, constant_values=value)
 
 

@@ -160,6 +160,7 @@ def _convolution(
         before
         and before.op == "general_padding"
         and not (before.attributes["reflects"] or before.attributes["value"])
+        and len(before.attributes["padding"]) == 2
     ):
         source, padding = before.inputs[0], padding + before.attributes["padding"]
     y = t.op(
@@ -175,7 +176,7 @@ def _convolution(
 
 
 def _padding(t: _Twin, node: Any, padding: Any, reflects: bool, value: float) -> Results:
-    widths = t.constant(np.array([(0, 0), (0, 0), *padding]).T.reshape(-1), np.int64)
+    widths = t.constant(np.array([(0, 0), (0, 0), *padding][-4:]).T.reshape(-1), np.int64)
     x = t.blob(node.inputs[0], _nchw(t.shape(node.inputs[0])))
     y = t.op("Pad", x, widths, t.constant(value), mode="reflect" if reflects else "constant")
     return [(y, _nchw(t.shape(node.outputs[0])))]

@@ -42,6 +42,7 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "scatter_nd": movement.scatter,
     "slice": view_ops.take_parts,
     "softmax": view_ops.softmax,
+    "stack": movement.stack,
     "transpose": movement.transpose,
     "resize": windows.resize,
 }
@@ -98,9 +99,9 @@ def _with_padding_absorbed(graph: Graph) -> Graph:
 
     def absorbing(node: Node) -> Node:
         before = paddings.get(node.inputs[0]) if node.op == "convolution" else None
-        if before is None:
+        if before is None or np.any(before.attributes["padding"][:-2]):
             return node
-        padding = np.add(node.attributes["padding"], before.attributes["padding"]).tolist()
+        padding = np.add(node.attributes["padding"], before.attributes["padding"][-2:]).tolist()
         return replace(node, inputs=before.inputs, attributes={**node.attributes, "padding": padding})
 
     return replace(graph, nodes=tuple(map(absorbing, graph.nodes)))

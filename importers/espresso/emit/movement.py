@@ -9,7 +9,7 @@ from ....core.graph import Shape
 from ...writer import view_ops
 from ...writer.ops import I32, Operand, Ops
 from ...writer.views import Layout, View
-from ..read.axes import H, W
+from ..read.axes import MAX_RANK
 
 
 def unchanged(ops: Ops, x: View) -> View:
@@ -29,7 +29,12 @@ def transpose(ops: Ops, x: View, *, axes: Shape) -> View:
 
 
 def pad(ops: Ops, x: View, *, padding: Sequence[tuple[int, int]], reflects: bool, value: float) -> View:
-    return view_ops.pad(ops, x, dict(zip((H, W), padding)), value, "reflect" if reflects else "constant")
+    """`padding` is for the last axes."""
+    return view_ops.pad(ops, x, dict(enumerate(padding, MAX_RANK - len(padding))), value, "reflect" if reflects else "constant")
+
+
+def stack(ops: Ops, *inputs: View, inner: int) -> View:
+    return view_ops.concatenate(ops, *(x.reshaped((x.size // inner, 1, inner)) for x in inputs), axis=1)
 
 
 def index_vector(ops: Ops, indices: View, size: int, allows_negative: bool) -> Operand:

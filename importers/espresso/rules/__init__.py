@@ -44,6 +44,8 @@ RULES = {
     "softmax_nd": Rule("softmax", pointwise.softmax_nd),
     "split_nd": Rule("slice", movement.split_nd),
     "squeeze": Rule("copy", movement.squeeze),
+    "stack_nd": Rule("stack", movement.stack_nd),
+    "tensor_zero_pad": Rule("general_padding", movement.tensor_zero_pad),
     "transpose": Rule("transpose", movement.transpose),
     "upsample": Rule("resize", windows.upsample),
 }
@@ -51,4 +53,4 @@ CONTROL_FLOW = ("cf_end", "cf_if", "cf_jump", "cf_loop", "phi_virtual")
 # This operation comes from no layer. It applies an image input's scale and bias.
 PREPROCESS = "preprocess"
 # These operations only move values.
-MOVES = ("concat", "copy", "reshape", "slice", "transpose")
+MOVES = ("concat", "copy", "reshape", "slice", "stack", "transpose")

@@ -73,10 +73,15 @@ def _rank(layer: Layer, key: str) -> int:
 
 
 def flatten(layer: Layer) -> Result:
-    layer.only(nd_axis=0)
-    order = layer.choice("mode", {0: ROW_MAJOR, 1: (SEQ, N, H, W, K)}, 0)
-    x = layer.input()
-    shape = x.resized({K: math.prod(x.dims[K:]), H: 1, W: 1})
+    """Mode 2 is Core ML's `flattenTo2D`."""
+    order = layer.choice("mode", {0: ROW_MAJOR, 1: (SEQ, N, H, W, K), 2: ROW_MAJOR}, 0)
+    if layer.integer("mode", 0) == 2:
+        axis, x = layer.integer("nd_axis", 0), layer.input()
+        shape: Shape = (math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+    else:
+        layer.only(nd_axis=0)
+        x = layer.input()
+        shape = x.resized({K: math.prod(x.dims[K:]), H: 1, W: 1})
     return Result([shape], {"dims": five_axes(shape), "order": order})
 
 
@@ -181,6 +186,16 @@ def general_concat(layer: Layer) -> Result:
     return _joined(inputs, layer.ranked(inputs[0]).axis(axis))
 
 
+def stack_nd(layer: Layer) -> Result:
+    """The inputs take turns, each with `inner` values."""
+    numpy_axis, inputs = layer.integer("nd_axis"), layer.inputs()
+    x = layer.ranked(inputs[0], 1)
+    (axis,) = _distinct([numpy_axis], x.rank + 1)
+    if len({each.dims for each in inputs}) > 1:
+        raise InvalidModel(f"cannot stack {', '.join(str(list(each.shape)) for each in inputs)}")
+    return Result([(*x.shape[:axis], len(inputs), *x.shape[axis:])], {"inner": math.prod(x.shape[axis:])})
+
+
 def _joined(inputs: list[Blob], axis: int) -> Result:
     if len({x.dims[:axis] + x.dims[axis + 1 :] for x in inputs}) > 1:
         shapes = ", ".join(str(list(x.shape)) for x in inputs)
@@ -198,7 +213,7 @@ def _parts(x: Blob, *parts: dict[int, slice]) -> Result:
 
 def slice_(layer: Layer) -> Result:
     axis = layer.choice("axis", {axis_id: W - axis_id for axis_id in range(MAX_RANK)})
-    bounds = slice(layer.integer("start"), layer.integer("end"))
+    bounds = slice(layer.integer("start"), layer.integer("end") or None)
     return _parts(layer.input(), {axis: bounds})
 
 
@@ -268,6 +283,19 @@ def general_padding(layer: Layer) -> Result:
         raise InvalidModel(f"cannot reflect {list(x.shape)} by {padding}")
     shape = x.resized({axis: x.dims[axis] + sum(pads) for axis, pads in zip((H, W), padding)})
     return Result([shape], {"padding": padding, "reflects": reflects, "value": value})
+
+
+def tensor_zero_pad(layer: Layer) -> Result:
+    """Core ML's `constantPad`: two widths for each numpy axis."""
+    layer.only(nd_mode=1)
+    widths, value = [layer.integer(f"pads_{at}", 0, least=0) for at in range(2 * MAX_RANK)], layer.number("value", 0)
+    layer.only(**{key: 0 for key in layer.unread("pads_") if key.removeprefix("pads_").isdigit()})
+    x = layer.ranked(layer.input())
+    if any(widths[2 * x.rank :]):
+        raise InvalidModel(f"cannot pad {list(x.shape)} by {widths}")
+    padding = ((0, 0),) * (MAX_RANK - x.rank) + tuple(zip(widths[::2], widths[1::2]))[: x.rank]
+    shape = tuple(size + sum(pair) for size, pair in zip(x.dims, padding))[-x.rank :]
+    return Result([shape], {"padding": padding, "reflects": False, "value": value})
 
 
 def gather_nd(layer: Layer) -> Result:
