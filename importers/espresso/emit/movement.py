@@ -30,7 +30,13 @@ def transpose(ops: Ops, x: View, *, axes: Shape) -> View:
 
 def pad(ops: Ops, x: View, *, padding: Sequence[tuple[int, int]], reflects: bool, value: float) -> View:
     """`padding` is for the last axes."""
-    return view_ops.pad(ops, x, dict(enumerate(padding, MAX_RANK - len(padding))), value, "reflect" if reflects else "constant")
+    return view_ops.pad(
+        ops,
+        x,
+        dict(enumerate(padding, MAX_RANK - len(padding))),
+        value,
+        "reflect" if reflects else "constant",
+    )
 
 
 def stack(ops: Ops, *inputs: View, inner: int) -> View:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ....core.graph import InvalidModel, Unsupported
 from ..read.axes import SEQ, H, K, N, W, with_rank
-from .layer import GUESS, REPORTED, Blob, Layer, Result
+from .layer import GUESS, Blob, Layer, Result
 from .parameters import F16, F32, RANDOM_BIAS, random_range, read_bias, read_weights
 from .pointwise import broadcast
 from .windows import fused_activation
@@ -36,8 +36,6 @@ def inner_product(layer: Layer) -> Result:
         width, shape = x.dims[W], x.resized({W: outputs})
     else:
         width, shape = math.prod(x.dims[K:]), x.resized({K: outputs, H: 1, W: 1})
-        if width != x.dims[K]:
-            layer.assume(GUESS, "inner_product flattens channels, height and width")
     wanted = 1 if is_lookup else inputs
     if width != wanted:
         raise InvalidModel(f"takes rows of {wanted}, but its input {list(x.shape)} has rows of {width}")
@@ -46,7 +44,6 @@ def inner_product(layer: Layer) -> Result:
 
 def batch_matmul(layer: Layer) -> Result:
     layer.only(channel_mode=0)
-    layer.assume(REPORTED, "batch_matmul multiplies over the last two axes")
     transposed = layer.flag("transpose_x"), layer.flag("transpose_y")
     a, b = layer.inputs(2)
     (rows, depth), (b_depth, columns) = (
@@ -66,9 +63,7 @@ def rnn_arch(layer: Layer) -> Result:
     gates = [layer.choice("internal_nonlinearity_type", _GATES)]
     if len(suffixes) == 2:
         gates.append(layer.choice("internal_nonlinearity_bidir_type", _GATES))
-        layer.assume(
-            GUESS, "the reverse half of a bidirectional LSTM comes second, and is laid out like the first"
-        )
+        layer.assume(GUESS, "the weights of an LSTM's reverse half are laid out like those of its first")
     layer.harmless("internal_nonlinearity_bidir_type")
     if "sigmoid" in gates:
         layer.assume(GUESS, "LSTM gate function 2 is the logistic sigmoid")

@@ -108,15 +108,12 @@ def reshape(layer: Layer) -> Result:
     dims = five_axes(shape)
     if is_channels_last:
         order[K:] = H, W, K
-        if dims != x.dims and any(sizes[K] > 1 and sizes[H] * sizes[W] > 1 for sizes in (dims, x.dims)):
-            layer.assume(GUESS, "reshape mode 1 works in channel-last order")
     return Result([shape], {"dims": dims, "order": tuple(order)}, inputs_read=1)
 
 
 def _legacy_shape(layer: Layer, x: Blob, wanted: list[int]) -> Shape:
     sizes = [size or own for size, own in zip(wanted, x.dims)]
     if sizes[SEQ] == 1 < x.dims[SEQ] and math.prod(sizes[N:]) * x.dims[SEQ] == x.size:
-        layer.assume(GUESS, "a legacy reshape of one step applies to each step of a sequence")
         sizes[SEQ] = x.dims[SEQ]
     return _completed(x, sizes)
 
@@ -288,7 +285,10 @@ def general_padding(layer: Layer) -> Result:
 def tensor_zero_pad(layer: Layer) -> Result:
     """Core ML's `constantPad`: two widths for each numpy axis."""
     layer.only(nd_mode=1)
-    widths, value = [layer.integer(f"pads_{at}", 0, least=0) for at in range(2 * MAX_RANK)], layer.number("value", 0)
+    widths, value = (
+        [layer.integer(f"pads_{at}", 0, least=0) for at in range(2 * MAX_RANK)],
+        layer.number("value", 0),
+    )
     layer.only(**{key: 0 for key in layer.unread("pads_") if key.removeprefix("pads_").isdigit()})
     x = layer.ranked(layer.input())
     if any(widths[2 * x.rank :]):
@@ -306,7 +306,7 @@ def gather_nd(layer: Layer) -> Result:
 
 def scatter_nd(layer: Layer) -> Result:
     layer.only(accumulation_mode=1)
-    layer.assume(GUESS, "scatter_nd takes data, indices and updates, and replaces rows; the last update wins")
+    layer.assume(GUESS, "scatter_nd is Core ML's scatter in update mode")
     (x, indices, updates), axis, allows_negative = _indexing(layer, 3)
     wanted = _gathered(x, indices, axis)
     if five_axes(wanted) != updates.dims:

@@ -86,8 +86,6 @@ def elementwise(layer: Layer) -> Result:
     if function != "clip":
         layer.only(beta=0)
     alpha, beta, eps = layer.number("alpha", 1), layer.number("beta", 0), layer.number("eps", 0)
-    if eps:
-        layer.assume(GUESS, "eps is added to x in 1/x and 1/sqrt(x), and has no other effect")
     if function == "clip" and alpha > beta:
         raise InvalidModel(f"clips to an empty range, {alpha} to {beta}")
     takes_alpha = code in _BINARY and len(layer.entry.bottoms) == 1

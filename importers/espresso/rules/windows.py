@@ -193,13 +193,10 @@ def upsample(layer: Layer) -> Result:
         grid = "nearest"
     elif align_corners:
         grid = "corners"
-        layer.assume(GUESS, "bilinear upsampling with align_corners samples as PyTorch does")
     elif is_legacy:
         grid = "origin"
-        layer.assume(GUESS, "legacy bilinear upsampling samples at position / scale")
     else:
         grid = "centres"
-        layer.assume(REPORTED, "bilinear upsampling samples at half-pixel centres")
     x = layer.input()
     return _resized(x, grid, x.dims[H] * factors[0], x.dims[W] * factors[1])
 

@@ -33,9 +33,14 @@ def _emit(frame: Frame, work: Work, _: Tile) -> None:
         copy(initial.shifted(sequence * hidden), states, units)
         with loop(0, steps) as step:
             row = step * batch + sequence
-            own, old, new = inputs.shifted(row * (3 * hidden)), *(states.shifted((step + n) % 2 * hidden) for n in (0, 1))
+            own, old, new = (
+                inputs.shifted(row * (3 * hidden)),
+                *(states.shifted((step + n) % 2 * hidden) for n in (0, 1)),
+            )
             of_gates.add(own, old, sums, 0, step)
-            copy(sums, gates, Blocks(2 * hidden, units.width), partial(gate, ALGEBRA, layer["lowerdeck.gate"]))
+            copy(
+                sums, gates, Blocks(2 * hidden, units.width), partial(gate, ALGEBRA, layer["lowerdeck.gate"])
+            )
             if is_reset_after:
                 of_candidate.add(bias, old, sums, 0, step)
             else:

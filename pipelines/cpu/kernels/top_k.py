@@ -19,7 +19,9 @@ def _is_worse(one: Entry, other: Entry) -> Num:
 
 
 def _cost(work: Work) -> Tile:
-    return Tile(2 * work.op.input.size + 2 * _CYCLES_A_LEVEL * work.op.output.size * math.log2(work.op.input.shape[1]))
+    return Tile(
+        2 * work.op.input.size + 2 * _CYCLES_A_LEVEL * work.op.output.size * math.log2(work.op.input.shape[1])
+    )
 
 
 def _emit(frame: Frame, work: Work, _: Tile) -> None:
@@ -41,7 +43,9 @@ def _emit(frame: Frame, work: Work, _: Tile) -> None:
 
         def replace_worst(new: Entry) -> None:
             def sink(_: Index, hole: list[Num]) -> list[Num]:
-                child = _is_worse(entry(hole[0] * 2 + 1), entry(hole[0] * 2)).select(hole[0] * 2 + 1, hole[0] * 2)
+                child = _is_worse(entry(hole[0] * 2 + 1), entry(hole[0] * 2)).select(
+                    hole[0] * 2 + 1, hole[0] * 2
+                )
                 below = entry(child)
                 put(below, hole[0])
                 return [_is_worse(below, new).select(child, hole[0])]
@@ -49,7 +53,9 @@ def _emit(frame: Frame, work: Work, _: Tile) -> None:
             put(new, fold(0, levels - 1, [index(1)], sink)[0])
 
         # One that any key replaces, and one that fills the places beyond `count` and never comes to the top.
-        worst, best = ((literal(key, dtype.mlir), literal(at, "i32")) for key, at in ((least, length), (greatest, -1)))
+        worst, best = (
+            (literal(key, dtype.mlir), literal(at, "i32")) for key, at in ((least, length), (greatest, -1))
+        )
         for filler, start, stop in ((worst, 1, count + 1), (best, count + 1, 1 << levels)):
             with loop(start, stop) as at:
                 put(filler, at)
