@@ -21,12 +21,12 @@ from lowerdeck._model import is_model, read_model
 from lowerdeck.core.targets import BACKENDS
 from lowerdeck.runtime.devices import devices_of
 
-_MODEL_SUFFIXES = (".json", ".tosa", ".net", ".mlir", ".mlirbc", ".tflite")
+_MODEL_SUFFIXES = (".json", ".tosa", ".net", ".mlir", ".mlirbc", ".tflite", ".mlmodel")
 
 
 def find_models(path: Path) -> Iterator[Path]:
     """A path that is named is taken as it is. Inside a folder, only what looks like a model is."""
-    if not path.is_dir() or path.suffix == ".mlmodelc":
+    if not path.is_dir() or path.suffix in (".mlmodelc", ".mlpackage"):
         yield path
         return
     for entry in sorted(path.iterdir()):

@@ -59,7 +59,8 @@ def inside(folder: Path, name: str) -> Path:
     try:
         path = (folder / name).resolve()
         if not path.is_relative_to(folder.resolve()):
-            raise InvalidModel(f"the file name {name!r} leads out of the model's folder")
+            advice = "; copy the model with `cp -rL`" if (folder / name).is_symlink() else ""
+            raise InvalidModel(f"the file name {name!r} leads out of the model's folder{advice}")
         if path.exists() and not path.is_file():
             raise InvalidModel(f"{name!r} is not a file")
     except (OSError, ValueError, RuntimeError) as error:

@@ -68,8 +68,9 @@ MODEL = Schema(
         "default_int:41:int? default_float:51:float? default_double:61:double?",
         "Shapes": "shapes:1:Integers*",
         "Ranges": "axes:1:Range*",
-        "Suppression": "pick_top:1:PickTop iou:110:double least_score:111:double scores:200:str boxes:201:str "
-        f"iou_input:202:str score_input:203:str kept_scores:210:str kept_boxes:211:str {LABELS}",
+        "Suppression": "pick_top:1:PickTop iou:110:double least_score:111:double scores:200:str "
+        "boxes:201:str iou_input:202:str score_input:203:str kept_scores:210:str "
+        f"kept_boxes:211:str {LABELS}",
         "PickTop": "per_class:1:bool",
     }
 )

@@ -29,7 +29,7 @@ def branch(scope: Scope, predicate: Any, then: Branch, otherwise: Branch) -> lis
     if len(sides[0]) != len(sides[1]):
         raise InvalidModel("its branches give different numbers of results")
     sides = [[_like(s, *pair) for pair in zip(a, b)] for s, a, b in zip(scopes, sides, sides[::-1])]
-    _require_alike(*sides, "the branch that is taken")
+    _require_alike(sides[0], sides[1], "the branch that is taken")
     graphs = [inner.graph([], _names(inner, side)) for inner, side in zip(scopes, sides)]
     captured = _captured(scope, graphs, 0)
     then_graph, else_graph = (_taking(graph, 0, captured) for graph in graphs)

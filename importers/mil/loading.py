@@ -207,6 +207,7 @@ class Analysis:
                     stored.dtype,
                     image=image,
                     labels=labels if has_labels else None,
+                    detection=self._parts[-1].detection.get(name),
                 )
             )
         features = {name: feature for name, feature in self._features.items() if name in self._shapes}

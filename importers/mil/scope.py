@@ -17,7 +17,7 @@ from .values import BOOL, F32, I32, Faults, Missing, Skipped, Var, faults_of
 
 _KEPT_TYPES = (BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.UINT16, DType.FP16)
 _STORED_TYPES = {dtype.numpy: dtype for dtype in _KEPT_TYPES}
-# On constants these give weights, which a branch or a loop builds for itself so that they stay constants there.
+# On constants these give weights, which a branch or a loop builds anew so that they stay constants there.
 _WEIGHT_OPS = ("cast", "dequantize", "palette", "reshape", "sparse", "transpose")
 
 
@@ -85,7 +85,7 @@ class Scope:
         return self.constant(np.broadcast_to(np.asarray(value).astype(dtype.numpy), checked_shape(shape)))
 
     def add(
-        self, op: str, inputs: Sequence[Var], shape: Shape, dtype: DType | None = None, **given: Any
+        self, op: str, inputs: Sequence[Var], shape: Shape, dtype: DType | None = None, /, **given: Any
     ) -> Var:
         """A node of one result, by default of the first input's type."""
         return self.add_node(op, inputs, [TensorType(shape, dtype or inputs[0].dtype)], **given)[0]

@@ -41,6 +41,8 @@ class Part:
         self.ops: Counter[str] = Counter()
         # By the name of the output that holds their scores.
         self.labels: dict[str, tuple[str, ...]] = {}
+        # The part that an output plays in a detection, as a TensorSpec has it.
+        self.detection: dict[str, str] = {}
 
     @property
     def missing_files(self) -> list[str]:
@@ -164,7 +166,7 @@ class NeuralNetwork(Part):
                 x = layer.op("sub", x, layer.reshape(scope.constant(float_array(given.values)), x.shape[-3:]))
             elif form == "scaler" and step.name in ("", name):
                 channels = [feature.image] if feature.image == "gray" else feature.image or ""
-                biases = np.float32([getattr(given, channel) for channel in channels]).reshape(-1, 1, 1)
+                biases = np.array([[[getattr(given, channel)]] for channel in channels], np.float32)
                 x = layer.op("mul", x, given.scale) if given.scale not in (0, 1) else x
                 x = layer.op("add", x, biases) if biases.any() else x
         return [x]
@@ -192,6 +194,7 @@ class Suppression(Part):
                 inputs[name] = replace(inputs[name], optional=True, default=default)
         self.description = replace(self.description, inputs=inputs)
         self.labels = {given.kept_scores: labels_of(given)}
+        self.detection = {given.kept_boxes: "centres", given.kept_scores: "scores"}
 
     def build(self, scope: Scope, inputs: Values) -> Values:
         names = [self._given.kept_boxes, self._given.kept_scores]

@@ -15,7 +15,8 @@ def scatter(
 ) -> Operand:
     """Into [batch, rows, columns], at [batch, count]. An index outside is clamped.
 
-    `merge` joins two updates of one row, and `apply` joins the row with all of them. Without these the last wins.
+    `merge` joins two updates of one row, and `apply` joins the row with all of them. Without these the
+    last wins.
     """
     (batch, rows, _), count = shape_of(x), shape_of(indices)[1]
     indices = (

@@ -15,6 +15,10 @@ def counting(count: int, *before: int) -> np.ndarray:
     return np.broadcast_to(np.arange(count, dtype=np.int32), (*before, count))
 
 
+def _counter(value: int) -> np.ndarray:
+    return np.full((1, 1), value, np.int32)
+
+
 def along_rows(ops: Ops, x: Operand, indices: Operand) -> Operand:
     """From each row of `x`, the elements that its row of `indices` names."""
     return ops.reshape(ops.gather(ops.reshape(x, (*shape_of(x), 1)), indices), shape_of(indices))
@@ -54,7 +58,7 @@ def _bitonic_sort(outer: Ops, keys: Operand, k: int) -> list[Operand]:
             ops.select(goes_on, ops.divide(gap, 2), run),
         ]
 
-    initial = [outer.pad(keys, {1: (0, width - count)}, least), places, np.int32([[2]]), np.int32([[1]])]
+    initial = [outer.pad(keys, {1: (0, width - count)}, least), places, _counter(2), _counter(1)]
     levels = width.bit_length() - 1
     indices = repeat(outer, levels * (levels + 1) // 2, initial, exchange)[1]
     return [outer.slice(indices, 1, 0, k)]
@@ -71,7 +75,7 @@ def suppress(
 ) -> Operand:
     """The indices [batch, count] of the boxes that stay, best first, and then -1.
 
-    `boxes` is [batch, boxes, 4], each a centre and a size. The thresholds are the overlap and the least score.
+    `boxes` is [batch, boxes, 4], each a centre and a size. The thresholds are overlap and least score.
     """
     batch, total, _ = shape_of(boxes)
     flat, places = (batch, total), counting(total, 1)
@@ -119,6 +123,6 @@ def suppress(
         kept = ops.select(ops.pointwise("equal", counting(count, 1), number), found, kept)
         return [ops.select(is_gone, -math.inf, left), kept, ops.add(number, 1)]
 
-    initial = [outer.select(is_left, best, -math.inf), np.full((batch, count), -1, np.int32), np.int32([[0]])]
+    initial = [outer.select(is_left, best, -math.inf), np.full((batch, count), -1, np.int32), _counter(0)]
     fixed = [iou, facts, *edges, outer.multiply(width, height), *classes]
     return while_loop(outer, initial, fixed, is_unfinished, keep_best)[1]

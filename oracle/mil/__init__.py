@@ -46,7 +46,7 @@ class _Call:
 def effect(node: Node, graph: Graph) -> Effect:
     if node.op.startswith(_ESPRESSO):
         return espresso.effect(_as_layer(node), graph)
-    own = next((effect for effect, ops in _BY_EFFECT.items() if node.op in ops), "rounds")
+    own: Effect = next((effect for effect, ops in _BY_EFFECT.items() if node.op in ops), "rounds")
     has_floats = any(graph.types[name].dtype.is_float for name in node.inputs)
     return "exact" if own == "rounds" and not has_floats else own
 

@@ -10,7 +10,7 @@ from ..jitter import Jitter, mixed_taps
 
 
 class Rounding:
-    """An op that the file types as f16 errs as f16 only in a runtime that computes so. Compiled code does not."""
+    """An op of f16 errs as f16 only in a runtime that computes so, which compiled code does not."""
 
     def __init__(self, jitter: Jitter | None, is_half: bool = False) -> None:
         self._jitter = jitter

@@ -58,8 +58,17 @@ Moves = Mapping[int, ir.Value]
 def isolate_segments(module: ir.Module) -> None:
     main = ir.SymbolTable(module.operation)["main"].operation
     block = main.regions[0].blocks[0]
-    if any(op.operation.name in (*_REGIONS, *_GLOBALS) for op in block.operations):
+    ops = (op.operation for op in block.operations)
+    if any(op.name in (*_REGIONS, *_GLOBALS) or _calls_loop(module, op) for op in ops):
         _Isolator(module).run(block)
+
+
+def _calls_loop(module: ir.Module, op: ir.Operation) -> bool:
+    """Such a call is a segment by itself. Among other ops, IREE may schedule its operands behind the loop."""
+    if op.name != "func.call":
+        return False
+    callee = ir.SymbolTable(module.operation)[op.attributes["callee"].value]
+    return any(inner.name == "scf.for" for inner in operations(callee.operation))
 
 
 class _Isolator:
@@ -126,6 +135,10 @@ class _Isolator:
             if op.name in _REGIONS:
                 (self._branch if op.name == "scf.if" else self._loop)(op, segment)
                 segment = []
+            elif _calls_loop(self._module, op):
+                self._call(segment, None, {})
+                self._call([op], None, {})
+                segment = []
             elif op.name != "arith.constant":
                 segment.append(op)
         return self._call(segment, end, moves, copied)
@@ -153,14 +166,18 @@ class _Isolator:
             create("scf.yield", self._region(body, tested))
 
     def _call(
-        self, segment: list[ir.Operation], end: ir.Operation, moves: Moves, copied: Sequence[int] = ()
+        self, segment: list[ir.Operation], end: ir.Operation | None, moves: Moves, copied: Sequence[int] = ()
     ) -> list[ir.Value]:
         """Move `segment` to a function and call it. Gives the condition that `end`, the next op, takes."""
-        conditions = list(end.operands)[:1] if end.name in ("scf.if", "scf.condition") else []
+        conditions = (
+            list(end.operands)[:1] if end is not None and end.name in ("scf.if", "scf.condition") else []
+        )
         inside = dict.fromkeys(inner for op in segment for inner in (op, *operations(op)))
         own = {value for op in inside for value in _defined_by(op)}
         made = [value for op in segment for value in op.results]
-        kept = [v for v in made if any(user not in inside and user != end for user in users(v))]
+        kept = [
+            v for v in made if any(user not in inside and (end is None or user != end) for user in users(v))
+        ]
         moves = {**self._moves(kept, kept), **moves}
         types = [condition.type for condition in conditions]
         name, body = self._declare_function(types)

@@ -25,6 +25,7 @@ import atheris
 
 with atheris.instrument_imports(include=["lowerdeck"], enable_loader_override=False):
     import lowerdeck.importers.espresso
+    import lowerdeck.importers.mil
     import lowerdeck.importers.tosa  # noqa: F401
 
 from mutation import mutated

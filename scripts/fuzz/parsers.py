@@ -44,15 +44,23 @@ def _lone_files(*patterns: str, marked: bytes = b"") -> Callable[[list[Path]], I
     return seeds
 
 
-def _parts(*names: str, encode: Callable[[bytes], bytes] = bytes) -> Callable[[list[Path]], Iterator[Seed]]:
+def _parts(
+    *names: str, marker: str = "model.espresso.net", encode: Callable[[bytes], bytes] = bytes
+) -> Callable[[list[Path]], Iterator[Seed]]:
+    """The files of these names, in each folder that has a `marker`."""
+
     def seeds(roots: list[Path]) -> Iterator[Seed]:
-        for folder in (net.parent for net in _files(roots, "model.espresso.net")):
-            if sum(path.stat().st_size for path in folder.iterdir()) <= _MOST_FOLDER_BYTES:
-                for path in filter(Path.is_file, (folder / name for name in names)):
+        for folder in (file.parent for file in _files(roots, marker)):
+            if sum(path.stat().st_size for path in folder.rglob("*")) <= _MOST_FOLDER_BYTES:
+                for path in (path for name in names for path in sorted(folder.glob(name))):
                     if len(content := encode(path.read_bytes())) <= MOST_BYTES:
                         yield Seed(path, content, folder)
 
     return seeds
+
+
+def _unpackaged(roots: list[Path]) -> Iterator[Seed]:
+    return (seed for seed in _lone_files("*.mlmodel")(roots) if "Data" not in seed.path.parts)
 
 
 def _as_pbze(data: bytes) -> bytes:
@@ -80,6 +88,10 @@ PARSERS = {
     "espresso-weights": _parts("model.espresso.weights"),
     "coremldata": _parts("coremldata.bin", "model/coremldata.bin"),
     "pbze": _parts("model.espresso.net", "model.espresso.shape", encode=_as_pbze),
+    "mlmodel": _unpackaged,
+    "mlpackage": _parts("Data/*/*.mlmodel", marker="Manifest.json"),
+    "mil-text": _parts("model.mil", marker="model.mil"),
+    "mil-weights": _parts("Data/*/weights/*.bin", "Manifest.json", marker="Manifest.json"),
     "arrays": _array_files,
 }
 

@@ -81,8 +81,6 @@ def rnn_arch(layer: Layer) -> Result:
     }
     x, *states = layer.inputs(1, 1 + 2 * len(suffixes))
     steps, _ = _check_sequence(x, states, width, hidden)
-    if clip < steps:
-        layer.assume(GUESS, "cell_clip_threshold clamps the LSTM's cell state")
     y = x.resized({SEQ: steps if attributes["all_steps"] else 1, K: hidden * len(suffixes)})
     shapes = [y] + [x.resized({SEQ: 1, K: hidden})] * 2 * len(suffixes)
     return Result(shapes[: max(len(layer.entry.tops), 1)], attributes)

@@ -131,7 +131,7 @@ def _lstm(
     h, c = (state.reshaped(by_direction).arranged(ops, (1, 0, 2)) for state in (h0, c0))
     has_peephole = any(not isinstance(p, np.ndarray) or p.any() for p in peephole)
     if "sigmoid" in activations[0] and activations[1:] == ("tanh", "tanh") and not has_peephole:
-        y, *last = lstm_recurrence(ops, sums, recurrent, h, c, activations[:1] * count, min(clip, _LARGEST))
+        y, *last = lstm_recurrence(ops, sums, recurrent, h, c, [activations[0]] * count, min(clip, _LARGEST))
     else:
         peepholes = ops.reshape(ops.concat(peephole, 0), (count, 1, 3 * by_direction[2]))
         body = partial(_any_lstm, activations, clip)

@@ -57,7 +57,7 @@ def _gather_along_axis(ops: Ops, x: View, indices: View, axis: int) -> View:
 
 def _flat(ops: Ops, x: View, indices: View, batch_dims: int) -> tuple[Operand, Operand]:
     """`x` as [batch, rows, columns], and the row that each vector of indices names."""
-    batch, sizes = math.prod(x.dims[:batch_dims]), np.int32(x.dims[batch_dims:][: indices.dims[-1]])
+    batch, sizes = math.prod(x.dims[:batch_dims]), np.array(x.dims[batch_dims:][: indices.dims[-1]], np.int32)
     rows, count = math.prod(sizes.tolist()), indices.size // batch // len(sizes)
     places = from_the_end(ops, indices.row_major(ops, (batch, count, len(sizes))), sizes)
     strides = (rows // np.cumprod(sizes)).astype(np.int32)

@@ -77,7 +77,7 @@ def _chained(op: str, layer: Layer, p: Message) -> Var:
 
 
 def _compared(op: str, layer: Layer, p: Message) -> Var:
-    return layer.op(op, *[*layer.inputs(1, 2), p.alpha][:2])
+    return layer.op(op, *layer.input_and(p.alpha))
 
 
 def _logical(op: str, layer: Layer, _: Message) -> Var:
@@ -152,12 +152,12 @@ def _dot(layer: Layer, p: Message) -> Var:
 
 
 def _cumsum(layer: Layer, p: Message) -> Var:
-    x, axis = [*layer.inputs(1, 2), p.axis][:2]
+    x, axis = layer.input_and(p.axis)
     return layer.op("cumsum", x, axis=axis, exclusive=p.exclusive, reverse=p.reverse)
 
 
 def _top_k(layer: Layer, p: Message) -> list[Var]:
-    x, k = [*layer.inputs(1, 2), p.k or 1][:2]
+    x, k = layer.input_and(p.k or 1)
     return layer.ops("topk", x=x, k=k, axis=p.axis, ascending=p.ascending)
 
 
@@ -169,7 +169,8 @@ def _suppression(layer: Layer, p: Message) -> list[Var]:
         raise Unsupported("the shape of its results depends on data, since the number of boxes is an input")
     if count.size != 1 or not 1 <= count.value.item() < 1 << 31:
         raise InvalidModel("the number of boxes is not one positive number")
-    return suppressed(layer.scope, *inputs[:2], thresholds, math.floor(count.value.item()), p.per_class, True)
+    most = math.floor(count.value.item())
+    return suppressed(layer.scope, inputs[0], inputs[1], thresholds, most, p.per_class, True)
 
 
 def _plain(op: str, *keys: str) -> Callable[[Layer, Message], Var]:

@@ -28,6 +28,11 @@ class Layer:
             raise InvalidModel(f"cannot take {len(self._inputs)} inputs")
         return self._inputs
 
+    def input_and(self, parameter: Any) -> tuple[Var, Any]:
+        """A second input takes the place of a parameter."""
+        x, *others = self.inputs(1, 2)
+        return x, others[0] if others else parameter
+
     def input(self, least_rank: int = 1) -> Var:
         return at_least(self.inputs(1)[0], least_rank)
 
@@ -87,7 +92,7 @@ class Layer:
             )
         each = along(len(shape), axis, len(scale))
         scale, bias = scale.reshape(each), bias.reshape(each) if len(bias) else np.zeros(each, np.float32)
-        # The file has q * scale + bias, and the graph (q - offset) * scale. A channel of one value has no scale.
+        # The file has q * scale + bias, and the graph (q - offset) * scale. A flat channel has no scale.
         is_flat = ~np.isfinite(bias / scale)
         scale = np.where(is_flat, np.float32(1), scale)
         parts = (values * ~is_flat if is_flat.any() else values, scale, -bias / scale)

@@ -103,7 +103,7 @@ def _padding(layer: Layer, p: Message) -> Var:
 
 
 def _constant_pad(layer: Layer, p: Message) -> Var:
-    x, amounts = [*layer.inputs(1, 2), list(p.amounts)][:2]
+    x, amounts = layer.input_and(list(p.amounts))
     amounts = _sizes(layer, amounts, "padding")
     if len(amounts) != 2 * x.rank:
         raise InvalidModel(f"cannot pad {list(x.shape)} by {list(amounts)!r:.60}")
@@ -118,7 +118,7 @@ def _broadcast(layer: Layer, x: Var, shape: Sequence[int]) -> Var:
 
 
 def _tile(layer: Layer, p: Message) -> Var:
-    x, reps = [*layer.inputs(1, 2), list(p.reps)][:2]
+    x, reps = layer.input_and(list(p.reps))
     reps = _sizes(layer, reps, "number of repeats")
     return layer.op("tile", x, reps=[1] * (x.rank - len(reps)) + list(reps))
 
@@ -144,12 +144,13 @@ def _scatter(op: str, layer: Layer, p: Message) -> Var:
 
 def _range(layer: Layer, p: Message) -> Var:
     inputs = layer.inputs(0, 3) if hasattr(p, "end") else layer.inputs(1, 3)
-    end, start, step = [*inputs, *[getattr(p, "end", 0.0), p.start, p.step][len(inputs) :]]
+    given: list[Any] = [getattr(p, "end", 0.0), p.start, p.step]
+    end, start, step = inputs + given[len(inputs) :]
     return layer.op("range_1d", start=start, end=end, step=step)
 
 
 def _one_hot(layer: Layer, p: Message) -> Var:
-    indices, size = [*layer.inputs(1, 2), p.size][:2]
+    indices, size = layer.input_and(p.size)
     given = {key: getattr(p, key) for key in ("axis", "on_value", "off_value")}
     return layer.op("one_hot", indices=layer.indices(indices), one_hot_vector_size=size, **given)
 

@@ -85,7 +85,8 @@ LAYERS: dict[str, tuple[int, str]] = {
     "convolution3d": (
         1471,
         "outputs:1:int inputs:2:int groups:10:int has_bias:50:bool weights:60:Weights bias:61:Weights "
-        f"pad_type:70:int is_transposed:86:bool size:87:int* {_numbered(20, 'int', 'kernel0', 'kernel1', 'kernel2')} "
+        "pad_type:70:int is_transposed:86:bool size:87:int* "
+        f"{_numbered(20, 'int', 'kernel0', 'kernel1', 'kernel2')} "
         f"{_numbered(31, 'int', 'stride0', 'stride1', 'stride2')} "
         f"{_numbered(40, 'int', 'dilation0', 'dilation1', 'dilation2')} "
         + _numbered(80, "int", *(f"pad{at}" for at in range(6))),
@@ -183,8 +184,8 @@ SCHEMA = Schema(
         "Complete": "amounts:10:int*",
         "Border": "axes:10:Edges*",
         "Edges": "before:1:int after:2:int",
-        "Cell": "all_steps:10:bool has_bias:20:bool forget_bias:30:bool has_peephole:40:bool is_coupled:50:bool "
-        "clip:60:float",
+        "Cell": "all_steps:10:bool has_bias:20:bool forget_bias:30:bool has_peephole:40:bool "
+        "is_coupled:50:bool clip:60:float",
         "CellWeights": " ".join(
             _numbered(first, "Weights", *(f"{part}_{gate}" for gate in gates))
             for first, part, gates in (

@@ -28,7 +28,7 @@ _NEAR_ZERO = 1e-6
 
 def layer_type(layer: Message) -> str:
     field = chosen(layer)[0]
-    return field.removesuffix("_") if field else f"layer type {(unknown_fields(layer) or ['none'])[0]}"
+    return field.removesuffix("_") if field else f"layer type {next(iter(unknown_fields(layer)), 'none')}"
 
 
 def walk(layers: Sequence[Message]) -> Iterator[Message]:

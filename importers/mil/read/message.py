@@ -30,8 +30,8 @@ SCHEMA = Schema(
         "Blob": "path:1:str offset:2:int",
         "Immediate": "tensor:1:Tensor? tuple:2:Values? list:3:Values? dict:4:Empty?",
         "Values": "values:1:Value*",
-        "Tensor": "floats:1:Packed? ints:2:Ints? bools:3:Bools? texts:4:Texts? longs:5:Ints? doubles:6:Packed? "
-        "packed:7:Packed?",
+        "Tensor": "floats:1:Packed? ints:2:Ints? bools:3:Bools? texts:4:Texts? longs:5:Ints? "
+        "doubles:6:Packed? packed:7:Packed?",
         "Packed": "values:1:bytes*",
         "Ints": "values:1:int*",
         "Bools": "values:1:bool*",

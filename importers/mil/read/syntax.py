@@ -130,7 +130,7 @@ def unpacked(data: Any, bits: int, count: int, order: Any = "little") -> np.ndar
     fields = np.unpackbits(packed, count=count * bits, bitorder=order).reshape(count, bits)
     values = np.zeros(count, np.uint8)
     for at in range(bits):
-        values |= fields[:, at] << (at if order == "little" else bits - 1 - at)
+        values |= fields[:, at] << np.uint8(at if order == "little" else bits - 1 - at)
     return values
 
 

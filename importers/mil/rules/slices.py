@@ -40,7 +40,7 @@ def _begin(call: Call, x: Var, moving: Sequence[int], ranges: Sequence[range]) -
 
 
 def _by_index(call: Call, x: Var, sizes: Shape | None = None) -> tuple[list[range], Shape, Shape]:
-    """The ranges, the moving axes, and the shape less squeezed axes. `sizes` is that shape, if it is known."""
+    """The ranges, the moving axes, and the shape less squeezed axes. `sizes` is that shape, if known."""
     begins, ends = _terms(call, "begin", x.rank), _terms(call, "end", x.rank)
     strides = call.integers("stride", [1] * x.rank, x.rank)
     masks = [call.integers(f"{key}_mask", [0] * x.rank, x.rank) for key in ("begin", "end", "squeeze")]

@@ -24,7 +24,8 @@ def _padding(call: Call, same_totals: Sequence[int]) -> Padding:
         return tuple(zip(amounts[::2], amounts[1::2]))
     call.ignore("pad")
     totals = [0 if pad_type == "valid" else max(total, 0) for total in same_totals]
-    return tuple((n // 2, n - n // 2)[:: -1 if pad_type == "same_lower" else 1] for n in totals)
+    befores = [n - n // 2 if pad_type == "same_lower" else n // 2 for n in totals]
+    return tuple((before, n - before) for before, n in zip(befores, totals))
 
 
 def _windows(
@@ -80,7 +81,7 @@ def _conv_transpose(call: Call) -> Var:
     filters, start = weight.shape[1] * groups, tuple(before for before, _ in padding)
     inputs = [x, weight, call.shaped("bias", (filters,), 0)]
     given = {"strides": strides, "dilations": dilations, "groups": groups, "start": start, "size": size}
-    return call.scope.add("conv_transpose", inputs, (x.shape[0], filters, *size), None, **given)
+    return call.scope.add("conv_transpose", inputs, (x.shape[0], filters, *size), **given)
 
 
 def _pool(name: str, call: Call) -> Var:
@@ -95,7 +96,7 @@ def _pool(name: str, call: Call) -> Var:
     if not counts_padding and any(a >= n or b >= k for (a, b), n, k in zip(starts, x.shape[2:], kernel)):
         raise Unsupported(f"a window of {list(kernel)} lies wholly in the padding")
     extra = {"counts_padding": counts_padding} if name == "avg_pool" else {}
-    return call.scope.add(name, [x], (*x.shape[:2], *size), None, **given, **extra)
+    return call.scope.add(name, [x], (*x.shape[:2], *size), **given, **extra)
 
 
 RULES: dict[str, Callable[[Call], Var]] = {

@@ -1,4 +1,4 @@
-"""Top-k as one stage. A heap holds the best so far with the worst on top, so most keys cost one comparison."""
+"""Top-k as one stage. A heap holds the best so far with the worst on top: most keys cost one comparison."""
 
 import math
 

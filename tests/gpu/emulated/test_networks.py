@@ -5,7 +5,7 @@ import pytest
 
 import lowerdeck
 from support.cuda import emulator
-from support.environment import sample
+from support.environment import sample, script
 from support.tools import assert_same
 
 pytestmark = pytest.mark.slow
@@ -31,3 +31,9 @@ def test_mobilenet_loads_little():
     counts = steady_call("models/mobilenet_v2_int8")
     assert counts.global_loads <= 30_000_000
     assert (counts.host_waits, counts.allocations) == (1, 0)
+
+
+@pytest.mark.parametrize("name", ["bilstm", "silero-vad-int8", "transformer-flexible"])
+def test_core_ml_networks_give_their_answers(name):
+    verdict = script("scripts/coreml_cases.py").judge(sample(f"coreml/networks/{name}"), "cuda:sm_80")
+    assert verdict == ("right", "")
