@@ -8,37 +8,42 @@ from typing import TYPE_CHECKING
 
 from ._data.tuning_file import read_tuning
 from ._model import Model, needing_compiler
-from .core.graph import InvalidInput
+from .core.graph import InvalidInput, TensorSpec
 from .core.graph.errors import blaming
 from .core.targets import CompileOptions, Target, names_of, parse_targets
 from .runtime.artifact import Artifact
 from .runtime.devices import resolve_targets
+from .runtime.shapes import describe_shapes
 
 if TYPE_CHECKING:
     from .pipelines.gpu.survey import StageOutline
 
 
 def compile(
-    model: Model,
+    model: Model | Sequence[Model],
     target: str | Sequence[str] = "cpu",
     *,
     kernels: bool = True,
     precision: str = "full",
     tuning: str | os.PathLike[str] | None = None,
 ) -> Artifact:
-    """Compile for `target`, or for several, one of each kind. `kernels=False` takes the portable path.
+    """Compile for `target`, or for several: any CPU levels, and one GPU of each kind.
 
+    A list of models is one model at several input shapes. `kernels=False` takes the portable path.
     `precision="reduced"` lets tensor cores round the factors of f32 products to TF32. `tuning` is a file that
     `lowerdeck tune` wrote.
     """
-    if not isinstance(model, Model):
-        raise InvalidInput(f"compile takes what lowerdeck.load returns, not {type(model).__name__}")
+    models = list(model) if isinstance(model, list | tuple) and model else [model]
+    for each in models:
+        if not isinstance(each, Model):
+            given = "an empty list" if each is model and model in ([], ()) else type(each).__name__
+            raise InvalidInput(f"compile takes what lowerdeck.load returns, or a list of those, not {given}")
     names = target if isinstance(target, list | tuple) else [target]
     targets, options = parse_targets(map(str, names)), CompileOptions(kernels=kernels, precision=precision)
     if tuning is not None and not isinstance(tuning, str | os.PathLike):
         raise InvalidInput(f"tuning is the path of a file, not {type(tuning).__name__}")
     path = None if tuning is None else Path(tuning)
-    return compile_with(model, targets, with_tuning(options, path, [model], targets))
+    return compile_with(models, targets, with_tuning(options, path, models, targets))
 
 
 def with_tuning(
@@ -92,23 +97,53 @@ def stages_of(model: Model, target: Target, options: CompileOptions) -> list["St
         return survey_stages(module, target, options.for_target(target))
 
 
-def compile_with(model: Model, targets: Sequence[Target], options: CompileOptions) -> Artifact:
+def compile_with(
+    model: Model | Sequence[Model], targets: Sequence[Target], options: CompileOptions
+) -> Artifact:
+    first, *others = models = [model] if isinstance(model, Model) else model
+    _check_shapes_of_one(models)
     targets = resolve_targets(targets)
-    if len({target.backend for target in targets}) < len(targets):
-        names = ", ".join(map(str, targets))
-        raise InvalidInput(f"an artifact holds one target of each kind, and these are {names}")
+    gpus = [target for target in targets if target.gpu]
+    if len({target.backend for target in gpus}) < len(gpus):
+        names = ", ".join(map(str, gpus))
+        raise InvalidInput(f"an artifact holds one target of each kind of GPU, and these are {names}")
     with needing_compiler():
         from .pipelines.compile import compile_module
         from .pipelines.iree.combine import combine
 
-    with blaming(model._path):
+    def compiled(target: Target, own: CompileOptions) -> memoryview:
+        return compile_module(first._emit, target, own.for_target(target), [other._emit for other in others])
+
+    with blaming(first._path):
         if len(targets) == 1:
-            return Artifact(compile_module(model._emit, targets[0], options.for_target(targets[0])))
-        parts = {}
+            return Artifact(compiled(targets[0], options))
+        parts, has_levels = {}, len(targets) - len(gpus) > 1
         for target in targets:
-            own = replace(options, is_part=True, dump_ir=options.dump_ir and options.dump_ir / target.backend)
-            parts[target.backend] = compile_module(model._emit, target, own.for_target(target))
+            folder = target.chip if has_levels and not target.gpu else target.backend
+            own = replace(options, is_part=True, dump_ir=options.dump_ir and options.dump_ir / folder)
+            parts[target] = compiled(target, own)
         return Artifact(combine(parts))
+
+
+def _check_shapes_of_one(models: Sequence[Model]) -> None:
+    """A call names its inputs alike for every entry, and only their shapes pick one."""
+
+    def interface(specs: Sequence[TensorSpec]) -> str:
+        return ", ".join(f"{spec.name!r} ({spec.element})" for spec in specs) or "none"
+
+    seen = set()
+    for model in models:
+        for side in ("inputs", "outputs"):
+            own, first = interface(getattr(model, side)), interface(getattr(models[0], side))
+            if own != first:
+                raise InvalidInput(
+                    f"an artifact holds one model at several shapes, but the {side} of one are {first}, "
+                    f"and of another {own}"
+                )
+        shapes = describe_shapes(model._network.signature)
+        if shapes in seen:
+            raise InvalidInput(f"two of the models have the same input shapes: {shapes or 'none'}")
+        seen.add(shapes)
 
 
 def multiply_adds_of(model: Model) -> int:

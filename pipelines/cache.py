@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -45,10 +45,11 @@ def _toolchain_digest() -> bytes:
     return digest.digest()
 
 
-def cache_key(write_module: Callable[[object], None], facts: object) -> str:
-    """`write_module` writes to a file, which here is the hash. The `repr` of `facts` must tell them apart."""
+def cache_key(writers: Iterable[Callable[[object], None]], facts: object) -> str:
+    """Each writes a module to a file, which here is the hash. The `repr` of `facts` must tell them apart."""
     digest = hashlib.sha256(_toolchain_digest() + repr(facts).encode())
-    write_module(SimpleNamespace(write=digest.update))
+    for write_module in writers:
+        write_module(SimpleNamespace(write=digest.update))
     return digest.hexdigest()
 
 

@@ -1,12 +1,15 @@
 """The order of the passes, and the way from an imported module to the bytes of a `.vmfb`."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from iree.compiler import ir
 
 from ..core.graph import BackendError
+from ..core.graph.signature import entry_name
 from ..core.system.files import make_folder, write_atomically
 from ..core.system.limits import LOOP_ITERATIONS
 from ..core.system.processes import tool_sandbox
@@ -14,20 +17,23 @@ from ..core.targets import BuildInfo, CompileOptions, Target
 from . import cache
 from .analysis.work import module_multiply_adds
 from .composites import cpu_kernels, gpu_rules
-from .cpu.generate import generate_kernels
+from .cpu.generate import generate_kernels, survey_packings
 from .cpu.isa import ISAS, Isa
+from .cpu.packings import Packings
 from .gpu import generate as gpu_generate
 from .gpu.fitting import declare_device, emulate_f16, refuse_missing_types
 from .gpu.generic.generate import generate_shaders
 from .gpu.shader import Shaders
 from .gpu.survey import StageOutline, outline_stages
+from .ir.executables import Executables
 from .ir.ops import operations
 from .ir.tensors import RESHAPES
 from .iree.flags import iree_flags
 from .iree.gpu_stages import run_for_gpu
 from .iree.patching import BLANK_COUNT
-from .iree.reflection import describe_artifact
+from .iree.reflection import describe_artifact, mains_of
 from .iree.run import IreeJob
+from .linking import in_context, link, share_variables
 from .passes.add_destination_entry import add_destination_entry
 from .passes.choose_storage import choose_storage
 from .passes.expand_scatter import expand_scatter
@@ -49,6 +55,14 @@ from .passes.split_long_sums import split_long_sums
 # A pass gets what is known of the artifact so far. One that learns more returns it.
 Pass = Callable[[ir.Module, BuildInfo], BuildInfo | None]
 _KERNEL_PLUMBING = ("arith.constant", "flow.dispatch", "func.return", *RESHAPES)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the modules of an artifact of several shapes have in common."""
+
+    executables: Executables = field(default_factory=lambda: Executables(is_shared=True))
+    packings: Packings = field(default_factory=Packings)
 
 
 def _plain(*passes: Callable[[ir.Module], None]) -> dict[str, Pass]:
@@ -85,27 +99,38 @@ _LOWERING = _plain(
 )
 
 
-def _cpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | None]:
+def _cpu_kernel_passes(isa: Isa, options: CompileOptions, shared: Shared | None) -> dict[str, Pass | None]:
+    executables, packings = (shared.executables, shared.packings) if shared else (Executables(), None)
+    return {
+        **_plain(hoist_scales),
+        "survey-packings": (
+            (lambda module, build: survey_packings(module, build, isa, cpu_kernels(), packings))
+            if packings
+            else None
+        ),
+        "generate-kernels": lambda module, build: generate_kernels(
+            module, build, isa, cpu_kernels(), executables, packings, options.profile
+        ),
+    }
+
+
+def _cpu_passes(target: Target, options: CompileOptions, shared: Shared | None) -> dict[str, Pass | None]:
     isa = kernel_isa(target, options)
     return {
         **_preparation(is_tuned=isa is not None),
-        **(_plain(hoist_scales) if isa else {}),
-        "generate-kernels": (
-            (lambda module, build: generate_kernels(module, build, isa, cpu_kernels(), options.profile))
-            if isa
-            else None
-        ),
+        **(_cpu_kernel_passes(isa, options, shared) if isa else {}),
         **_LOWERING,
         **_plain(hide_terms, choose_storage, isolate_segments),
-        "add-destination-entry": _if(isa and not (options.is_part or options.profile), add_destination_entry),
+        "add-destination-entry": _if(isa and not options.profile, add_destination_entry),
         "describe-artifact": describe_artifact,
     }
 
 
-def _gpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | None]:
+def _gpu_passes(target: Target, options: CompileOptions, shared: Shared | None) -> dict[str, Pass | None]:
     """Untuned, there are only the generic shaders, with one element to a thread."""
     assert target.gpu
-    shaders, has_f16 = Shaders(target.gpu), "float16" in target.gpu.features
+    shaders = Shaders(target.gpu, shared.executables if shared else Executables())
+    has_f16 = "float16" in target.gpu.features
     return {
         **_preparation(is_tuned=options.kernels),
         "replace-composites": _if(
@@ -128,8 +153,8 @@ def _gpu_passes(target: Target, options: CompileOptions) -> dict[str, Pass | Non
     }
 
 
-def passes_for(target: Target, options: CompileOptions) -> dict[str, Pass]:
-    passes = (_gpu_passes if target.gpu else _cpu_passes)(target, options)
+def passes_for(target: Target, options: CompileOptions, shared: Shared | None = None) -> dict[str, Pass]:
+    passes = (_gpu_passes if target.gpu else _cpu_passes)(target, options, shared)
     return {name: run for name, run in passes.items() if run}
 
 
@@ -146,22 +171,33 @@ def initial_build(module: ir.Module, target: Target, options: CompileOptions) ->
     return BuildInfo((target,), is_tuned, work, has_variables, BLANK_COUNT, precision=precision)
 
 
-def compile_module(emit: Callable[[], ir.Module], target: Target, options: CompileOptions) -> memoryview:
-    """It takes a way to make the module, since it frees it: a context keeps every version of a weight."""
+def compile_module(
+    emit: Callable[[], ir.Module],
+    target: Target,
+    options: CompileOptions,
+    other_shapes: Sequence[Callable[[], ir.Module]] = (),
+) -> memoryview:
+    """It takes ways to make the modules, since it frees them: a context keeps every version of a weight."""
     module, flags = emit(), iree_flags(target, options)
+    others = [in_context(emit_other(), module.context) for emit_other in other_shapes]
     # A user's flag may read or write files, which the key knows nothing of.
     use_cache = options.use_cache and not options.dump_ir and not options.iree_flags
     facts = (flags, target, options, kernel_isa(target, options), LOOP_ITERATIONS.value)
-    key = cache.cache_key(module.operation.write_bytecode, facts) if use_cache else None
+    key = (
+        cache.cache_key([m.operation.write_bytecode for m in (module, *others)], facts) if use_cache else None
+    )
     if key and (cached := cache.fetch(key)):
         return cached
-    lower(module, target, options)
+    if others:
+        lower_together([module, *others], target, options)
+    else:
+        lower(module, target, options)
     flags = [*_verifier_flags(module, target, options), *flags]
     if options.dump_ir:
         flags.append(f"--dump-compilation-phases-to={options.dump_ir / 'iree'}")
     with tool_sandbox() as sandbox:
         job = IreeJob(sandbox, module)
-        del module
+        del module, others
         gc.collect()
         if target.gpu:
             artifact = run_for_gpu(sandbox, job, flags, options)
@@ -179,8 +215,8 @@ def _verifier_flags(module: ir.Module, target: Target, options: CompileOptions) 
     """
     if not kernel_isa(target, options) or options.dump_ir or options.iree_flags:
         return []
-    main = ir.SymbolTable(module.operation)["main"].operation
-    return ["--verify=false"] if all(op.name in _KERNEL_PLUMBING for op in operations(main)) else []
+    ops = (op for main in mains_of(module) for op in operations(main))
+    return ["--verify=false"] if all(op.name in _KERNEL_PLUMBING for op in ops) else []
 
 
 def lower(module: ir.Module, target: Target, options: CompileOptions, before: str | None = None) -> None:
@@ -191,12 +227,38 @@ def lower(module: ir.Module, target: Target, options: CompileOptions, before: st
         for number, (name, run) in enumerate(passes_for(target, options).items(), 1):
             if name == before:
                 return
-            try:
+            with _checked(module, name, options.dump_ir, number):
                 build = run(module, build) or build
-                _dump(module, options.dump_ir, f"{number:02}-{name}")
-                module.operation.verify()
-            except ir.MLIRError as error:
-                raise BackendError(f"pass {name} made invalid IR: {str(error)[:2000]}") from None
+
+
+def lower_together(modules: Sequence[ir.Module], target: Target, options: CompileOptions) -> None:
+    """Into the first. Each pass goes over all the modules before the next begins."""
+    folders = [options.dump_ir and options.dump_ir / entry_name("main", at) for at in range(len(modules))]
+    with modules[0].context, modules[0].operation.location:
+        share_variables(modules)
+        for module, folder in zip(modules, folders):
+            _dump(module, folder, "00-imported")
+        shared, builds = Shared(), [initial_build(module, target, options) for module in modules]
+        passes = [passes_for(target, options, shared) for _ in modules]
+        # The lightest stores its weights most narrowly, and the others can then read them there.
+        order = sorted(range(len(modules)), key=lambda at: builds[at].multiply_adds)
+        for number, name in enumerate(passes[0], 1):
+            for at in order:
+                with _checked(modules[at], name, folders[at], number):
+                    builds[at] = passes[at][name](modules[at], builds[at]) or builds[at]
+        with _checked(modules[0], "link", options.dump_ir, len(passes[0]) + 1):
+            link(modules, builds)
+
+
+@contextmanager
+def _checked(module: ir.Module, name: str, dump_folder: Path | None, number: int) -> Iterator[None]:
+    """Around a pass."""
+    try:
+        yield
+        _dump(module, dump_folder, f"{number:02}-{name}")
+        module.operation.verify()
+    except ir.MLIRError as error:
+        raise BackendError(f"pass {name} made invalid IR: {str(error)[:2000]}") from None
 
 
 def survey_stages(module: ir.Module, target: Target, options: CompileOptions) -> list[StageOutline]:

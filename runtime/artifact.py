@@ -5,13 +5,14 @@ import os
 import zipfile
 import zlib
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 
 import iree.runtime as iree
 
 from ..core.graph import InvalidModel, Signature, TensorSpec, Unsupported
 from ..core.graph.errors import blaming
-from ..core.graph.signature import ARTIFACT_FORMAT
+from ..core.graph.signature import ARTIFACT_FORMAT, entry_name
 from ..core.system.files import read_file, write_atomically
 from ..core.system.pages import on_pages
 from ..core.targets import BuildInfo, names_of
@@ -36,15 +37,26 @@ class ArtifactParts:
 
     content: memoryview
     module: iree.VmModule
-    signature: Signature
-    build: BuildInfo
+    # One for each shape.
+    signatures: tuple[Signature, ...]
+    builds: tuple[BuildInfo, ...]
+
+    @property
+    def signature(self) -> Signature:
+        return self.signatures[0]
+
+    @property
+    def build(self) -> BuildInfo:
+        """That of `main`, which speaks for all the shapes but in its multiply-adds."""
+        return self.builds[0]
 
 
 def _unpack(content: memoryview) -> ArtifactParts:
     try:
         module = iree.VmModule.wrap_buffer(vm_instance(), content)
-        main = module.lookup_function("main")
-        strings = main.reflection if main else {}
+        mains = (module.lookup_function(entry_name("main", at)) for at in count())
+        entries = [main.reflection for main in takewhile(bool, mains)]
+        strings = entries[0] if entries else {}
     except (ValueError, RuntimeError, IndexError) as error:
         raise InvalidModel(f"not a whole .vmfb of this IREE release ({error})") from None
     if "lowerdeck.format" not in strings:
@@ -52,8 +64,9 @@ def _unpack(content: memoryview) -> ArtifactParts:
     if strings["lowerdeck.format"] != str(ARTIFACT_FORMAT):
         raise Unsupported(f"artifact format {strings['lowerdeck.format']} needs a newer lowerdeck")
     try:
-        signature = Signature.from_json(strings["lowerdeck.signature"])
-        return ArtifactParts(content, module, signature, BuildInfo.from_json(strings["lowerdeck.build"]))
+        signatures = tuple(Signature.from_json(entry["lowerdeck.signature"]) for entry in entries)
+        builds = tuple(BuildInfo.from_json(entry["lowerdeck.build"]) for entry in entries)
+        return ArtifactParts(content, module, signatures, builds)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InvalidModel(f"the artifact's signature is damaged ({error})") from None
 

@@ -24,7 +24,7 @@ from .calls.transfers import (
 )
 from .devices import Device, immortal
 from .devices.probes import finish_cuda_work
-from .instance import Instance
+from .instance import Entry, Instance
 
 # Values of DLDeviceType.
 _DLPACK_TYPES = {"cpu": 1, "cuda": 2, "vulkan": 7}
@@ -160,14 +160,13 @@ def _finish_cuda_work(spec: TensorSpec) -> None:
 
 def run_on_device(instance: Instance, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
     # A recorded call copies its inputs first, so it can read another library's tensors where they are.
-    arrays = device_arrays(instance, inputs, may_borrow=instance.is_recorded)
-    views, specs = [array._view for array in arrays], instance.signature.outputs
+    entry = entry_for(instance, inputs)
+    arrays = device_arrays(instance, entry, inputs, may_borrow=instance.is_recorded)
+    views, specs = [array._view for array in arrays], entry.signature.outputs
     with instance.lock, _on_device(instance):
-        instance.has_run, call = True, instance.call
+        instance.has_run, call = True, entry.call
         if isinstance(call, RecordedCall):
-            may_recur = all(
-                array is inputs[spec.name] for spec, array in zip(instance.signature.inputs, arrays)
-            )
+            may_recur = all(array is inputs[spec.name] for spec, array in zip(entry.signature.inputs, arrays))
             return {
                 spec.name: DeviceArray(instance, spec, view, partial(call.recycle, at))
                 for at, (spec, view) in enumerate(zip(specs, call.run_on_device(views, may_recur)))
@@ -175,9 +174,7 @@ def run_on_device(instance: Instance, inputs: Mapping[str, Any]) -> dict[str, De
         for array in arrays:
             # `main` may give an input's buffer as a result, which then outlives the array.
             array._recycle = None
-        instance.context.invoke(
-            instance.main, argument_list(views), results := iree.VmVariantList(len(specs))
-        )
+        instance.context.invoke(entry.main, argument_list(views), results := iree.VmVariantList(len(specs)))
         return {
             spec.name: DeviceArray(
                 instance, spec, results.get_as_object(at, iree.HalBufferView), is_pooled=True
@@ -186,14 +183,14 @@ def run_on_device(instance: Instance, inputs: Mapping[str, Any]) -> dict[str, De
         }
 
 
-def repeatable_call(instance: Instance, arrays: Sequence[DeviceArray]) -> Callable[[], None]:
+def repeatable_call(instance: Instance, entry: Entry, arrays: Sequence[DeviceArray]) -> Callable[[], None]:
     """With nothing checked or locked, and the results dropped."""
-    views, call = [array._view for array in arrays], instance.call
+    views, call = [array._view for array in arrays], entry.call
     for array in arrays:
         array._recycle = None
-    arguments, results = argument_list(views), iree.VmVariantList(len(instance.signature.outputs))
+    arguments, results = argument_list(views), iree.VmVariantList(len(entry.signature.outputs))
     if instance.on_host:
-        return lambda: instance.context.invoke(instance.main, arguments, results)
+        return lambda: instance.context.invoke(entry.main, arguments, results)
 
     def on_gpu() -> None:
         with instance.scope:
@@ -201,20 +198,26 @@ def repeatable_call(instance: Instance, arrays: Sequence[DeviceArray]) -> Callab
                 for at, view in enumerate(call.run_on_device(views, may_recur=True)):
                     call.recycle(at, view)
             else:
-                instance.context.invoke(instance.main, arguments, results)
+                instance.context.invoke(entry.main, arguments, results)
 
     return on_gpu
 
 
-def device_arrays(instance: Instance, inputs: Mapping[str, Any], may_borrow: bool) -> list[DeviceArray]:
-    """Every input on the device, in order. What is there already and fits is not copied."""
+def entry_for(instance: Instance, inputs: Mapping[str, Any]) -> Entry:
     if not instance.is_open:
         with instance.lock:
             if not instance.is_open:
                 instance.reopen()
     if not isinstance(inputs, Mapping):
         raise InvalidInput("inputs are a mapping from name to array")
-    specs = instance.signature.inputs
+    return instance.entries[instance.shapes.position(inputs)]
+
+
+def device_arrays(
+    instance: Instance, entry: Entry, inputs: Mapping[str, Any], may_borrow: bool
+) -> list[DeviceArray]:
+    """Every input on the device, in order. What is there already and fits is not copied."""
+    specs = entry.signature.inputs
     with _on_device(instance):
         resident = {
             spec.name: array
@@ -223,9 +226,9 @@ def device_arrays(instance: Instance, inputs: Mapping[str, Any], may_borrow: boo
         }
         absent = [spec for spec in specs if spec.name not in resident]
         on_host = fit_inputs(absent, {name: array for name, array in inputs.items() if name not in resident})
-        if isinstance(instance.call, StagedCall):
+        if isinstance(entry.call, StagedCall):
             with instance.lock:
-                views = instance.call.upload(on_host)
+                views = entry.call.upload(on_host)
         else:
             views = {spec.name: upload(instance.hal_device, spec, on_host[spec.name]) for spec in absent}
         resident |= {spec.name: DeviceArray(instance, spec, views[spec.name]) for spec in absent}

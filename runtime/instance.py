@@ -1,32 +1,58 @@
 """An artifact's module, loaded on a device, with its variables. `Session` is its public face."""
 
 import threading
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import iree.runtime as iree
+import numpy as np
 
-from ..core.graph import BackendError, InvalidInput
-from ..core.graph.signature import DESTINATION_ENTRY, RECORDING_ENTRY, VARIABLES_ENTRY
+from ..core.graph import BackendError, InvalidInput, Signature
+from ..core.graph.signature import DESTINATION_ENTRY, RECORDING_ENTRY, VARIABLES_ENTRY, entry_name
 from .artifact import ArtifactParts
 from .calls.gpu import GpuCall
 from .calls.host import HostCall
-from .calls.recorded import RecordedCall
+from .calls.recorded import RecordedCall, Variables
 from .calls.threaded_context import ThreadedContext
 from .calls.transfers import DEVICE_ERRORS, Queue
 from .devices import Device, context_of, immortal, open_device, vm_instance
+from .shapes import ShapeTable
+
+
+class Entry(NamedTuple):
+    """How to call the graph at one of its shapes."""
+
+    signature: Signature
+    main: iree.VmFunction
+    call: HostCall | GpuCall | RecordedCall
+
+
+class _CallByShape:
+    """Stands for the call of an artifact of several shapes, so that one of a single shape pays nothing."""
+
+    def __init__(self, shapes: ShapeTable, entries: Sequence[Entry]) -> None:
+        self._position, self._entries = shapes.position, entries
+
+    def run(
+        self, context: iree.VmContext, _: iree.VmFunction, inputs: Mapping[str, Any]
+    ) -> dict[str, np.ndarray]:
+        entry = self._entries[self._position(inputs)]
+        return entry.call.run(context, entry.main, inputs)
 
 
 class Instance:
-    """Hold `lock` to call a method, or to use `context` or `call`."""
+    """Hold `lock` to call a method, or to use `context`, `call` or `entries`."""
 
-    call: HostCall | GpuCall | RecordedCall
+    call: HostCall | GpuCall | RecordedCall | _CallByShape
+    _variables: Variables | None = None
 
     def __init__(self, parts: ArtifactParts, device: Device, threads: int) -> None:
         self._module, self.signature, self.build = parts.module, parts.signature, parts.build
         self.device, self.threads, self.on_host = device, threads, device.backend == "cpu"
-        self.main = parts.module.lookup_function("main")
-        self._record = parts.module.lookup_function(RECORDING_ENTRY.format(device.backend))
-        self.is_recorded = self._record is not None
+        self.signatures, self.shapes = parts.signatures, ShapeTable(parts.signatures)
+        self.main = self._function("main")
+        self.is_recorded = self._function(RECORDING_ENTRY.format(device.backend)) is not None
         self.lock = threading.Lock()
         # A fork closes the device again.
         self.is_open = False
@@ -37,7 +63,8 @@ class Instance:
         """CUDA frees buffers and code only in their context, and this may be any thread."""
         if self.is_open and self.device.backend == "cuda":
             with suppress(BackendError), self.scope:
-                del self.call, self.context
+                self._variables = None
+                del self.call, self.entries, self.context
 
     def restart(self) -> None:
         """Open the device if need be, and give the variables their initial values."""
@@ -45,15 +72,16 @@ class Instance:
             self.hal_device = open_device(self.device, self.threads, self, self.is_recorded)
             self.scope = context_of(self.device)
         with self.scope:
-            if self.is_open and isinstance(self.call, RecordedCall):
+            if self.is_open and self._variables:
                 try:
-                    self.call.reset()
+                    self._variables.reset()
                 except DEVICE_ERRORS as error:
                     raise self.failure(error) from None
             else:
                 self._load()
             if not self.is_open:
-                self.call = self._new_call()
+                self.entries = entries = self._new_entries()
+                self.call = _CallByShape(self.shapes, entries) if entries[1:] else entries[0].call
         self.is_open, self.has_run = True, False
 
     def _load(self) -> None:
@@ -66,16 +94,32 @@ class Instance:
                 f"{self.device.name} cannot load the artifact: {error}{self.device.memory_hint(error)}"
             ) from None
 
-    def _new_call(self) -> HostCall | GpuCall | RecordedCall:
-        lookup, backend = self._module.lookup_function, self.device.backend
+    def _function(self, name: str, position: int = 0) -> iree.VmFunction | None:
+        """The target's own, where the artifact has several."""
+        name, lookup = entry_name(name, position), self._module.lookup_function
+        return lookup(self.device.target.symbol(name)) or lookup(name)
+
+    def _new_call(self, at: int, queue: Queue | None) -> HostCall | GpuCall | RecordedCall:
+        signature = self.signatures[at]
+        if queue is None:
+            return HostCall(self.hal_device, signature, self._function(DESTINATION_ENTRY, at))
+        if self._variables is None:
+            return GpuCall(queue, self.scope, signature)
+        record = self._function(RECORDING_ENTRY.format(self.device.backend), at)
+        return RecordedCall(queue, self.scope, signature, self.context, record, self._variables)
+
+    def _new_entries(self) -> list[Entry]:
+        backend = self.device.backend
         try:
-            if self.on_host:
-                return HostCall(self.hal_device, self.signature, lookup(DESTINATION_ENTRY))
-            queue = Queue(self.hal_device, backend)
-            if self._record is None:
-                return GpuCall(queue, self.scope, self.signature)
-            variables = lookup(VARIABLES_ENTRY.format(backend))
-            return RecordedCall(queue, self.scope, self.signature, self.context, self._record, variables)
+            queue = None if self.on_host else Queue(self.hal_device, backend)
+            if queue and self.is_recorded:
+                self._variables = Variables(
+                    queue, self.context, self._function(VARIABLES_ENTRY.format(backend))
+                )
+            return [
+                Entry(signature, self._function("main", at), self._new_call(at, queue))
+                for at, signature in enumerate(self.signatures)
+            ]
         except DEVICE_ERRORS as error:
             raise BackendError(
                 f"{self.device.name} has no room for a call: {error}{self.device.memory_hint(error)}"

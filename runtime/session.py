@@ -10,7 +10,7 @@ import numpy as np
 from ..core.graph import InvalidInput, TensorSpec
 from .artifact import Artifact, parts_of, read_artifact
 from .calls.transfers import DEVICE_ERRORS
-from .device_arrays import DeviceArray, device_arrays, repeatable_call, run_on_device
+from .device_arrays import DeviceArray, device_arrays, entry_for, repeatable_call, run_on_device
 from .devices import device_for, usable_cores
 from .forks import follow_forks
 from .instance import Instance
@@ -40,7 +40,8 @@ class Session:
             raise InvalidInput(f"threads must be at least 1, not {threads}")
         parts = parts_of(artifact)
         chosen = device_for(parts.build.targets, device, parts.build)
-        self._instance = Instance(parts, chosen, threads or _default_threads(parts.build.multiply_adds))
+        work = max(build.multiply_adds for build in parts.builds)
+        self._instance = Instance(parts, chosen, threads or _default_threads(work))
         follow_forks(self._instance)
         self.reset()
 
@@ -68,7 +69,7 @@ class Session:
             self._instance.restart()
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The results, as plain arrays that outlive the session."""
+        """The results, as plain arrays that outlive the session. The inputs' shapes pick among the artifact's."""
         instance = self._instance
         with instance.lock:
             if not instance.is_open:
@@ -81,7 +82,7 @@ class Session:
 
     def upload(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
         """The inputs on the device, for any number of calls to `run_on_device`."""
-        arrays = device_arrays(self._instance, inputs, may_borrow=False)
+        arrays = device_arrays(self._instance, entry_for(self._instance, inputs), inputs, may_borrow=False)
         return {spec.name: array for spec, array in zip(self.inputs, arrays)}
 
     def run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
@@ -98,7 +99,7 @@ def call_without_transfers(session: Session, inputs: Mapping[str, Any]) -> Calla
     instance = instance_of(session)
     arrays = session.upload(inputs)
     instance.has_run = True
-    return repeatable_call(instance, list(arrays.values()))
+    return repeatable_call(instance, entry_for(instance, arrays), list(arrays.values()))
 
 
 def _default_threads(multiply_adds: int) -> int:

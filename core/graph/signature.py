@@ -17,6 +17,11 @@ DESTINATION_ENTRY = "main_into"
 RECORDING_ENTRY, VARIABLES_ENTRY = "record_{}", "variables_{}"
 
 
+def entry_name(name: str, position: int) -> str:
+    """An artifact of several shapes has each entry once for each: `main`, `main_1`, and so on."""
+    return f"{name}_{position}" if position else name
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """One input or output. `name`, `shape` and `dtype` are public."""

@@ -1,7 +1,7 @@
 """What a compile is asked for, and what it records in the artifact."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,6 +81,18 @@ class BuildInfo:
     largest_binding: int = 0
     # "reduced" if the f32 products of any of its targets may round their factors to TF32.
     precision: str = "full"
+
+    def joined(self, builds: Sequence["BuildInfo"]) -> "BuildInfo":
+        """With all that any of `builds` has, or asks of a device."""
+        return replace(
+            self,
+            kernels=any(build.kernels for build in builds),
+            has_variables=any(build.has_variables for build in builds),
+            longest_loop=max(build.longest_loop for build in builds),
+            extras=tuple(dict.fromkeys(name for build in builds for name in build.extras)),
+            largest_binding=max(build.largest_binding for build in builds),
+            precision="reduced" if any(build.precision == "reduced" for build in builds) else "full",
+        )
 
     def to_json(self) -> str:
         stored: dict[str, Any] = {

@@ -34,6 +34,10 @@ class Target:
     def __str__(self) -> str:
         return self.name
 
+    def symbol(self, name: str) -> str:
+        """What its code for an entry is called in an artifact of several targets."""
+        return f"{self.chip.replace('-', '_') if self.backend == 'cpu' else self.backend}_{name}"
+
     @property
     def gpu(self) -> Gpu | None:
         """What its code may use of a GPU."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from iree.compiler import ir
@@ -14,6 +14,7 @@ from ..ir.control import loop, unravel
 from ..ir.executables import Binding, Executable, Executables
 from ..ir.numbers import Index, Num, bits_of, call_intrinsic, index
 from ..ir.ops import create
+from ..ir.registers import widen
 from ..ir.tensors import behind_reshapes
 from .frame import ALIGNMENT, Buffer, Frame, flat_memref, stored_type
 from .isa import Isa
@@ -25,8 +26,30 @@ from .workspace import Workspace
 _OWN_OPERAND_BYTES = 256 << 10
 # IREE allows a dispatch 64 bindings, and its tensors need some.
 _MOST_OWN_OPERANDS = 32
+# In an artifact of several shapes, the entries join different stages, so nearly every constant stands alone.
+_SHARED_OPERAND_BYTES = 512
+# Each binding's offset may take two of the 64 push constants, and the pool and the temporary need theirs.
+_MOST_SHARED_BINDINGS = 30
+# The dense kernel stores weights as the narrower type only where it has few pixels to use them on.
+_NARROWER = {"i16": "i8", "f32": "f16"}
 # The most that have a part of a dispatch's temporary.
 _MOST_THREADS = 32
+
+
+@dataclass(frozen=True)
+class _Widening(Buffer):
+    """Constants of the type `wide`, which are stored as `element`."""
+
+    wide: str = ""
+
+    def load(self, offset: Index, lanes: int | None = None) -> Num:
+        return super().load(offset, lanes).to(self.wide)
+
+    def read(self, offset: Index, lanes: int | None = None) -> Num:
+        return widen(self.load(offset, lanes), DType(self.wide))
+
+    def read_where(self, inside: Num, offset: Index, outside: Num) -> Num:
+        return inside.select(super().read_where(inside, offset, outside.like(0)), outside)
 
 
 class DispatchWriter:
@@ -51,7 +74,11 @@ class DispatchWriter:
         self._pool, self._pool_views = bytearray(), dict[str, ir.Value]()
         self._pool_binding: Binding | None = None
         self._workspace = Workspace(self._executable, dispatch.arena_bytes)
-        self._workgroups, self._own_operands = 1, 0
+        self._workgroups = 1
+        self._own_operand_bytes = _SHARED_OPERAND_BYTES if executables.is_shared else _OWN_OPERAND_BYTES
+        self._spare_operands = (
+            _MOST_SHARED_BINDINGS - len(dispatch.bound) if executables.is_shared else _MOST_OWN_OPERANDS
+        )
 
     def write(self) -> ir.Value | None:
         """Gives the clock's readings, a start and an end for each position, if the dispatch is timed."""
@@ -123,11 +150,12 @@ class DispatchWriter:
 
     def constant(self, array: np.ndarray, element: str) -> Buffer:
         flat = np.ascontiguousarray(array, DType(element).numpy).reshape(-1)
-        if flat.nbytes >= _OWN_OPERAND_BYTES and self._own_operands < _MOST_OWN_OPERANDS:
-            self._own_operands += 1
-            with self._place:
-                value = self._executables.weights(flat)
-            return self._bind(TensorType(flat.shape, DType(element)), value)[1]
+        if flat.nbytes >= self._own_operand_bytes and self._spare_operands > 0:
+            self._spare_operands -= 1
+            if self._executables.is_shared and (narrow := self._held_narrower(flat, element)) is not None:
+                buffer = self._own_operand(narrow, _NARROWER[element])
+                return _Widening(buffer.memref, buffer.element, wide=element)
+            return self._own_operand(flat, element)
         # The pool's value, and so the length of its views, are known only at the end.
         self._pool_binding = self._pool_binding or self._executable.bind(TensorType((), DType.INT8))
         if element not in self._pool_views:
@@ -135,6 +163,19 @@ class DispatchWriter:
         origin = len(self._pool) // flat.itemsize
         self._pool += flat.tobytes() + bytes(-flat.nbytes % ALIGNMENT)
         return Buffer(self._pool_views[element], element, origin)
+
+    def _own_operand(self, flat: np.ndarray, element: str) -> Buffer:
+        with self._place:
+            value = self._executables.weights(flat)
+        return self._bind(TensorType(flat.shape, DType(element)), value)[1]
+
+    def _held_narrower(self, flat: np.ndarray, element: str) -> np.ndarray | None:
+        """The same values in a narrower type, if an earlier entry has stored them so."""
+        if element not in _NARROWER:
+            return None
+        with np.errstate(all="ignore"):
+            narrow = flat.astype(DType(_NARROWER[element]).numpy)
+        return narrow if self._executables.has_weights(narrow) and np.array_equal(narrow, flat) else None
 
     def scratch(self, element: str, size: int) -> Buffer:
         return self._workspace.scratch(element, size)

@@ -1,6 +1,6 @@
 """The pass that puts dispatches in the place of ops. What it leaves goes down the portable path."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
@@ -12,15 +12,18 @@ from ..passes.fold_constants import remove_dead_ops
 from ..passes.replace_composites import remove_unused_composites
 from .dispatch import DispatchWriter
 from .isa import Isa
+from .packings import Packings
 from .plan import plan
 from .profiling import Timings, return_timings, timed_kernel
 from .schedule import Dispatch, schedule
-from .stages import Kernel, Machine, Packed, Tensor, bytes_of
+from .stages import Kernel, Machine, Packed, Stage, Tensor, bytes_of
 
 # A graph with fewer multiply-adds runs best on one thread, and its tiles are chosen for that alone.
 _WORK_FOR_THREADS = 20_000_000
 # A second-level cache, less what activations take of it.
 _CACHED_WEIGHT_BYTES = 512 << 10
+# A dispatch has too few bindings for each constant of more stages to be an operand of its own.
+_MOST_SHARING_STAGES = 6
 
 
 def _constant_bytes(main: ir.Operation) -> int:
@@ -28,21 +31,50 @@ def _constant_bytes(main: ir.Operation) -> int:
     return sum(bytes_of(value) for value in constants if isinstance(value.type, ir.RankedTensorType))
 
 
-def generate_kernels(
-    module: ir.Module, build: BuildInfo, isa: Isa, composites: Mapping[str, Kernel], profile: bool = False
-) -> BuildInfo:
+def _machine(main: ir.Operation, build: BuildInfo, isa: Isa) -> Machine:
+    return Machine(isa, build.multiply_adds > _WORK_FOR_THREADS, _constant_bytes(main) > _CACHED_WEIGHT_BYTES)
+
+
+def survey_packings(
+    module: ir.Module, build: BuildInfo, isa: Isa, composites: Mapping[str, Kernel], packings: Packings
+) -> None:
     main = ir.SymbolTable(module.operation)["main"].operation
-    machine = Machine(
-        isa, build.multiply_adds > _WORK_FOR_THREADS, _constant_bytes(main) > _CACHED_WEIGHT_BYTES
-    )
-    executables = Executables()
+    machine = _machine(main, build, isa)
+    for block in blocks(main):
+        packings.survey(plan(block, machine, composites))
+
+
+def _shared_schedule(stages: Sequence[Stage], packings: Packings) -> list[Dispatch]:
+    # A stage that goes by bands gets a new tile from the schedule.
+    return [
+        replace(dispatch, stages=tuple(map(packings.fitted, dispatch.stages))) if dispatch.bands else dispatch
+        for dispatch in schedule(list(map(packings.fitted, stages)), _MOST_SHARING_STAGES)
+    ]
+
+
+def generate_kernels(
+    module: ir.Module,
+    build: BuildInfo,
+    isa: Isa,
+    composites: Mapping[str, Kernel],
+    executables: Executables,
+    packings: Packings | None = None,
+    profile: bool = False,
+) -> BuildInfo:
+    """`packings` are those of an artifact of several shapes."""
+    main = ir.SymbolTable(module.operation)["main"].operation
+    machine = _machine(main, build, isa)
     timings: Timings = {}
     # Inner blocks first: their dispatches then count as readers of what the outer block makes.
     for block in reversed(list(blocks(main))):
         stages = plan(block, machine, composites)
         is_timed = profile and block == main.regions[0].blocks[0]
         results: dict[Tensor, ir.Value] = {}
-        for dispatch in [Dispatch((stage,)) for stage in stages] if is_timed else schedule(stages):
+        if is_timed:
+            dispatches = [Dispatch((stage,)) for stage in stages]
+        else:
+            dispatches = _shared_schedule(stages, packings) if packings else schedule(stages)
+        for dispatch in dispatches:
             last = dispatch.stages[-1]
             with ir.InsertionPoint(last.work.group.root.operation), last.work.op.operation.location:
                 readings = DispatchWriter(executables, isa, dispatch, results, is_timed).write()

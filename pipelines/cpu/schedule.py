@@ -34,7 +34,7 @@ class Dispatch:
         return "\n  ".join([f"dispatch, arena of {self.arena_bytes} bytes", *map(str, self.stages)])
 
 
-def schedule(stages: Sequence[Stage]) -> list[Dispatch]:
+def schedule(stages: Sequence[Stage], most_stages: int = _MOST_STAGES) -> list[Dispatch]:
     """Neighbours that are too short to be worth sharing between threads save the cost of their dispatches."""
     readers = defaultdict(list)
     for stage in stages:
@@ -47,7 +47,8 @@ def schedule(stages: Sequence[Stage]) -> list[Dispatch]:
     runs = {stage: (run, bands) for run, bands in banded_runs(stages, readers) for stage in run}
     for stage in stages:
         if stage not in runs:
-            longer = _joined(dispatches[-1], stage, readers, longest) if dispatches else None
+            has_room = dispatches and len(dispatches[-1].stages) < most_stages
+            longer = _joined(dispatches[-1], stage, readers, longest) if has_room else None
             dispatches[len(dispatches) - bool(longer) :] = [longer or Dispatch((stage,))]
         elif stage is runs[stage][0][-1]:
             run, bands = runs[stage]
@@ -57,7 +58,7 @@ def schedule(stages: Sequence[Stage]) -> list[Dispatch]:
 
 def _joined(dispatch: Dispatch, last: Stage, readers: Readers, longest: int) -> Dispatch | None:
     stages = (*dispatch.stages, last)
-    if dispatch.bands or len(stages) > _MOST_STAGES or any(stage.tile.cycles >= longest for stage in stages):
+    if dispatch.bands or any(stage.tile.cycles >= longest for stage in stages):
         return None
     # The dispatch stands where its last stage did, so nothing before that may need a result.
     if any(s.first_outside_reader is not None and s.first_outside_reader < last.position for s in stages):

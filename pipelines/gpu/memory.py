@@ -20,6 +20,10 @@ from ..ir.ops import create, type_of
 from ..ir.tensors import behind_reshapes
 
 WORD_BYTES, WIDEST_BYTES = 4, 16
+# In an artifact of several shapes a constant this large has a pool to itself, which every entry can bind.
+_SHARED_BYTES = 2048
+# What the inputs, the result and the other pools leave of the 16 bindings that Vulkan has push constants for.
+_MOST_SHARED = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +124,8 @@ class GlobalMemory:
         self.codec, self._executable, self._results = Codec(gpu), executable, results
         # Vulkan wants one type for a binding, so a tensor that is read in two widths is bound twice.
         self._views: dict[tuple[Source, int], tuple[ir.Value, int]] = {}
-        self._pools: dict[int, _Pool] = {}
+        self._pools: dict[tuple[int, int], _Pool] = {}
+        self._shared = 0
         self._output: ir.Value | None = None
 
     def words(self, source: Source, offset: Index, count: int) -> list[Num]:
@@ -147,7 +152,7 @@ class GlobalMemory:
 
     def finish(self) -> None:
         """Makes the pools' constants, at the insertion point."""
-        for width, pool in self._pools.items():
+        for (width, _), pool in self._pools.items():
             pool.binding.source = tensor_constant(np.frombuffer(pool.content, np.int8), DType.INT8)
             pool.memref.set_type(ir.Type.parse(_view_type(len(pool.content), width)))
 
@@ -166,10 +171,17 @@ class GlobalMemory:
         return self._views[source, width]
 
     def _pooled(self, values: np.ndarray, width: int) -> tuple[ir.Value, int]:
-        if width not in self._pools:
+        is_alone = (
+            self._executable.shares_constants
+            and values.nbytes >= _SHARED_BYTES
+            and self._shared < _MOST_SHARED
+        )
+        self._shared += is_alone
+        key = width, self._shared if is_alone else 0
+        if key not in self._pools:
             binding = self._executable.bind(TensorType((), DType.INT8))
-            self._pools[width] = _Pool(binding, self._executable.view(binding, _view_type(width, width)))
-        pool = self._pools[width]
+            self._pools[key] = _Pool(binding, self._executable.view(binding, _view_type(width, width)))
+        pool = self._pools[key]
         origin = len(pool.content) // width
         pool.content += values.tobytes() + bytes(-values.nbytes % WIDEST_BYTES)
         return pool.memref, origin

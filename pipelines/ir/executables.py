@@ -43,15 +43,18 @@ util.func private @count(%most: index) -> index {
 
 @dataclass
 class Executables:
-    """Those of one module. Equal ones are compiled once."""
+    """Those of one artifact's modules. Equal ones are compiled once."""
 
+    # There are several modules, which share a constant only if it is an operand of its own.
+    is_shared: bool = False
     names: dict[str, str] = field(default_factory=dict)
+    # Each module that holds one, and its name.
+    placed: set[tuple[ir.Operation, str]] = field(default_factory=set)
     _weights: dict[bytes, ir.Attribute] = field(default_factory=dict)
 
     def weights(self, packed: np.ndarray) -> ir.Value:
         """A constant that shares the array's memory. Equal ones are stored once."""
-        raw = packed.reshape(-1).view(np.int8)
-        digest = hashlib.sha256(raw.data).digest()
+        raw, digest = packed.reshape(-1).view(np.int8), _digest(packed)
         if digest not in self._weights:
             shaped, name = mlir_type(TensorType(raw.shape, DType.INT8)), f"packed{len(self._weights)}"
             self._weights[digest] = ir.DenseResourceElementsAttr.get_from_buffer(
@@ -60,6 +63,13 @@ class Executables:
         return create(
             "arith.constant", results=[self._weights[digest].type], value=self._weights[digest]
         ).result
+
+    def has_weights(self, packed: np.ndarray) -> bool:
+        return _digest(packed) in self._weights
+
+
+def _digest(packed: np.ndarray) -> bytes:
+    return hashlib.sha256(packed.reshape(-1).view(np.int8).data).digest()
 
 
 @dataclass(eq=False)
@@ -75,6 +85,7 @@ class Executable:
 
     def __init__(self, executables: Executables, family: str, threads: int | None = None) -> None:
         self._executables, self._family = executables, family
+        self.shares_constants = executables.is_shared
         self._bindings: list[Binding] = []
         self._subroutines: dict[str, str] = {}
         size = f"workgroup_size = [{threads}, 1, 1]" if threads else ""
@@ -174,17 +185,16 @@ class Executable:
         code = self._executable.get_asm(
             print_generic_op_form=True, use_local_scope=True, assume_verified=True
         )
-        names = self._executables.names
-        if code not in names:
-            name = names[code] = f"{self._family}_{len(names)}"
+        names, module = self._executables.names, module_of(ir.InsertionPoint.current.block.owner).operation
+        name = names.setdefault(code, f"{self._family}_{len(names)}")
+        if (module, name) not in self._executables.placed:
+            self._executables.placed.add((module, name))
             for op in (self._executable, self._export, self._function):
                 op.attributes["sym_name"] = ir.StringAttr.get(name)
             self._export.attributes["function_ref"] = ir.FlatSymbolRefAttr.get(name)
             self._qualify_subroutines(name)
-            self._executable.move_before(
-                module_of(ir.InsertionPoint.current.block.owner).regions[0].blocks[0].operations[0]
-            )
-        return names[code]
+            self._executable.move_before(module.regions[0].blocks[0].operations[0])
+        return name
 
     def _qualify_subroutines(self, prefix: str) -> None:
         """IREE links a module's executables into one library, where equal names clash."""

@@ -1,109 +1,127 @@
 """Several targets in one module. Each is compiled alone, with its own kernels, and `main` picks by device.
 
 IREE's own way compiles one program for all targets, and CPU kernels and shaders cannot be in one program.
+Each target's own entries stay public, so that a Session, which has already picked, calls them directly.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
 from iree.compiler import ir
 
-from ...core.graph.signature import RECORDING_ENTRY, VARIABLES_ENTRY
-from ...core.targets import BuildInfo
+from ...core.graph.signature import RECORDING_ENTRY, VARIABLES_ENTRY, entry_name
+from ...core.targets import BuildInfo, Target, names_of
+from ...core.targets.cpus import CPU_LEVELS
 from ..ir.ops import create
-from .reflection import describe_artifact, read_reflection
+from .reflection import describe_artifact, mains_of, read_reflection
 from .run import run_iree, single_threaded_context
 
 _DEVICE_IDS = {"cpu": "local*", "vulkan": "vulkan", "cuda": "cuda"}
+# IREE's names for numpy's. It has none for what every CPU of an architecture has, nor for what SSE4.2 implies.
+_IREE_FEATURES = {"sse41": "sse4.1", "sse42": "sse4.2", "fma3": "fma", "asimddp": "dotprod"}
+_IMPLIED_FEATURES = ("sse2", "popcnt", "asimd")
 
 
-def combine(parts: Mapping[str, memoryview]) -> memoryview:
-    """`parts` are the texts of modules after IREE's `hal` phase, by back end."""
+def combine(parts: Mapping[Target, memoryview]) -> memoryview:
+    """`parts` are the texts of modules after IREE's `hal` phase."""
     with single_threaded_context(), ir.Location.unknown():
-        whole = _merged({backend: ir.Module.parse(bytes(part)) for backend, part in parts.items()})
+        whole = _merged({target: ir.Module.parse(bytes(part)) for target, part in parts.items()})
         text = whole.operation.get_asm(binary=True)
     return run_iree([text], ["--compile-from=hal"])
 
 
-def _merged(parts: Mapping[str, ir.Module]) -> ir.Module:
-    mains = [ir.SymbolTable(part.operation)["main"].operation for part in parts.values()]
-    first, builds = mains[0], [BuildInfo.from_json(read_reflection(main, "build")) for main in mains]
-    whole = ir.Module.parse(_selector(list(parts), first.attributes["function_type"].value))
-    symbols = ir.SymbolTable(whole.operation)
-    symbols["main"].attributes["iree.reflection"] = first.attributes["iree.reflection"]
-    build = replace(
-        builds[0],
-        targets=tuple(build.targets[0] for build in builds),
-        kernels=any(build.kernels for build in builds),
-        dispatches={build.targets[0].name: cast(int | None, build.dispatches) for build in builds},
-        longest_loop=max(build.longest_loop for build in builds),
-        extras=tuple(name for build in builds for name in build.extras),
-        largest_binding=max(build.largest_binding for build in builds),
-        precision="reduced" if any(build.precision == "reduced" for build in builds) else "full",
+def _merged(parts: Mapping[Target, ir.Module]) -> ir.Module:
+    builds = [BuildInfo.from_json(read_reflection(mains_of(part)[0], "build")) for part in parts.values()]
+    mains = mains_of(next(iter(parts.values())))
+    names = [entry_name("main", at) for at in range(len(mains))]
+    levels = list(CPU_LEVELS)
+    best_first = sorted(parts, key=lambda target: levels.index(target.chip) if target.chip in levels else 0)
+    selectors = (
+        _selector(name, best_first, main.attributes["function_type"].value)
+        for name, main in zip(names, mains)
     )
-    describe_artifact(whole, build)
-    for backend, part in parts.items():
-        symbols[f"{backend}_main"].erase()
-        _prefix_symbols(part, backend)
+    whole = ir.Module.parse("".join([*map(_test, parts), *selectors]))
+    symbols = ir.SymbolTable(whole.operation)
+    for name, main in zip(names, mains):
+        symbols[name].attributes["iree.reflection"] = main.attributes["iree.reflection"]
+    counts = {target.name: cast(int | None, build.dispatches) for target, build in zip(parts, builds)}
+    build = replace(builds[0], targets=tuple(parts), dispatches=counts if len(mains) == 1 else None)
+    describe_artifact(whole, build.joined(builds))
+    for target, part in parts.items():
+        for name in names:
+            symbols[target.symbol(name)].erase()
+        for main in mains_of(part):
+            del main.attributes["iree.reflection"]
+        _prefix_symbols(part, target)
         for op in list(part.body.operations):
             if op.operation.name == "util.initializer":
-                _only_on(backend, op.operation)
+                _only_on(target, op.operation)
             whole.body.append(op)
     return whole
 
 
-def _selector(backends: list[str], signature: ir.FunctionType) -> str:
-    arguments = [f"%argument{at}" for at in range(len(signature.inputs))]
-    parameters = ", ".join(f"{name}: {type_}" for name, type_ in zip(arguments, signature.inputs))
-    results = ", ".join(f"%result{at}" for at in range(len(signature.results)))
-    types = ", ".join(map(str, signature.results))
-    text = ""
-    for backend in backends:
-        text += f"""
-util.func private @{backend}_main({parameters}) -> ({types})
-util.func private @is_{backend}() -> i1 {{
+def _test(target: Target) -> str:
+    """A function that tells whether the device runs the target."""
+    queries = [("hal.device.id", _DEVICE_IDS[target.backend])]
+    if target.backend == "cpu":
+        architecture = "arm_64" if target.chip.startswith("aarch64") else "x86_64"
+        features = (name for name in CPU_LEVELS[target.chip] if name not in _IMPLIED_FEATURES)
+        queries.append(("hal.executable.format", f"embedded-elf-{architecture}"))
+        queries += [("hal.cpu", _IREE_FEATURES.get(name, name)) for name in features]
+    text = f"""
+util.func private @{target.symbol("runs")}() -> i1 {{
   %zero = arith.constant 0 : index
   %device = hal.devices.get %zero : !hal.device
-  %ok, %matches = hal.device.query<%device : !hal.device>
-      key("hal.device.id" :: "{_DEVICE_IDS[backend]}") : i1, i1 = false
-  util.return %matches : i1
-}}"""
-    text += f"\nutil.func public @main({parameters}) -> ({types}) attributes {{iree.abi.stub}} {{"
-    for backend in backends:
+  %all0 = arith.constant true"""
+    for at, (category, key) in enumerate(queries):
         text += f"""
-  %is_{backend} = util.call @is_{backend}() : () -> i1
-  cf.cond_br %is_{backend}, ^on_{backend}, ^not_{backend}
-^on_{backend}:
-  {results.replace("%", f"%{backend}_")} = util.call @{backend}_main({", ".join(arguments)}) : {signature}
-  util.return {results.replace("%", f"%{backend}_")} : {types}
-^not_{backend}:"""
+  %ok{at}, %has{at} = hal.device.query<%device : !hal.device> key("{category}" :: "{key}") : i1, i1 = false
+  %all{at + 1} = arith.andi %all{at}, %has{at} : i1"""
+    return f"{text}\n  util.return %all{len(queries)} : i1\n}}"
+
+
+def _selector(name: str, targets: Sequence[Target], signature: ir.FunctionType) -> str:
+    """The entry `name`, which calls that of the first target that runs."""
+    arguments = [f"%argument{at}" for at in range(len(signature.inputs))]
+    parameters = ", ".join(f"{argument}: {type_}" for argument, type_ in zip(arguments, signature.inputs))
+    types = ", ".join(map(str, signature.results))
+    text = "".join(f"\nutil.func private @{t.symbol(name)}({parameters}) -> ({types})" for t in targets)
+    text += f"\nutil.func public @{name}({parameters}) -> ({types}) attributes {{iree.abi.stub}} {{"
+    for at, target in enumerate(targets):
+        results = ", ".join(f"%result{at}_{position}" for position in range(len(signature.results)))
+        text += f"""
+  %runs{at} = util.call @{target.symbol("runs")}() : () -> i1
+  cf.cond_br %runs{at}, ^on{at}, ^not{at}
+^on{at}:
+  {results} = util.call @{target.symbol(name)}({", ".join(arguments)}) : {signature}
+  util.return {results} : {types}
+^not{at}:"""
     return f"""{text}
   %unavailable = arith.constant 14 : i32
-  util.status.check_ok %unavailable, "this module needs a device of one of these kinds: {", ".join(backends)}"
+  util.status.check_ok %unavailable, "this module needs a device that runs one of {names_of(targets)}"
   util.unreachable
 }}"""
 
 
-def _prefix_symbols(part: ir.Module, backend: str) -> None:
-    entries = (RECORDING_ENTRY.format(backend), VARIABLES_ENTRY.format(backend))
+def _prefix_symbols(part: ir.Module, target: Target) -> None:
+    named_for_it = (RECORDING_ENTRY.format(target.backend), VARIABLES_ENTRY.format(target.backend))
     for op in part.body.operations:
-        if "sym_name" in op.attributes and op.attributes["sym_name"].value not in entries:
+        if "sym_name" in op.attributes and not op.attributes["sym_name"].value.startswith(named_for_it):
             old = op.attributes["sym_name"].value
             for user in part.body.operations:
-                ir.SymbolTable.replace_all_symbol_uses(old, f"{backend}_{old}", user)
-            ir.SymbolTable.set_symbol_name(op, f"{backend}_{old}")
-            op.attributes["sym_visibility"] = ir.StringAttr.get("private")
+                ir.SymbolTable.replace_all_symbol_uses(old, target.symbol(old), user)
+            ir.SymbolTable.set_symbol_name(op, target.symbol(old))
 
 
-def _only_on(backend: str, initializer: ir.Operation) -> None:
-    """Initializers load code and upload weights. Those of the other targets must not run."""
+def _only_on(target: Target, initializer: ir.Operation) -> None:
+    """Initializers load code and upload weights. Those of a target that the device lacks must not run."""
     blocks = initializer.regions[0].blocks
     start, skip = blocks[0], blocks.append()
     with ir.InsertionPoint(skip):
         create("util.return")
     with ir.InsertionPoint(start.create_before()):
         truth = ir.IntegerType.get_signless(1)
-        matches = create("util.call", results=[truth], callee=ir.FlatSymbolRefAttr.get(f"is_{backend}"))
+        runs = create("util.call", results=[truth], callee=ir.FlatSymbolRefAttr.get(target.symbol("runs")))
         segments = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0, 0])}
-        ir.Operation.create("cf.cond_br", [], [matches.result], segments, [start, skip])
+        ir.Operation.create("cf.cond_br", [], [runs.result], segments, [start, skip])

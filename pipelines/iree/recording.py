@@ -18,10 +18,10 @@ from typing import Any
 from iree.compiler import ir
 
 from ...core.graph import Signature, TensorSpec
-from ...core.graph.signature import RECORDING_ENTRY, VARIABLES_ENTRY
+from ...core.graph.signature import RECORDING_ENTRY, VARIABLES_ENTRY, entry_name
 from ..ir.numbers import literal
 from ..ir.ops import operations
-from .reflection import read_reflection, write_reflection
+from .reflection import mains_of, read_reflection, write_reflection
 
 # IREE's CUDA graphs hold no more between two barriers.
 _MOST_CONCURRENT_COMMANDS = 32
@@ -89,22 +89,26 @@ class _Span:
 
 
 def add_recording_entry(module: ir.Module, backend: str) -> None:
+    """For every shape or for none, since recorded calls keep the variables elsewhere than `main` does."""
     # Vulkan needs a barrier before the host reads the results, and IREE's CUDA driver refuses one.
     reader = "Host" if backend == "vulkan" else "CommandRetire"
-    skeleton = ir.Module.parse(_SKELETON.format(name=RECORDING_ENTRY.format(backend), reader=reader))
-    entry, templates = (op.operation for op in skeleton.body.operations)
-    interpreter = _Interpreter(module, recorder := _Recorder(entry, templates))
-    try:
-        with recorder.place:
-            interpreter.record_main()
-    except _NotRecordable:
-        return
-    recorder.finish()
-    module.body.append(entry)
-    if interpreter.slots_name:
-        getter = ir.Module.parse(
-            _VARIABLES.format(name=VARIABLES_ENTRY.format(backend), slots=interpreter.slots_name)
-        )
+    skeletons, slots_name = [], ""
+    for at, main in enumerate(mains_of(module)):
+        name = entry_name(RECORDING_ENTRY.format(backend), at)
+        skeletons.append(ir.Module.parse(_SKELETON.format(name=name, reader=reader)))
+        recorder = _Recorder(*(op.operation for op in skeletons[-1].body.operations))
+        interpreter = _Interpreter(module, recorder)
+        try:
+            with recorder.place:
+                interpreter.record(main)
+        except _NotRecordable:
+            return
+        recorder.finish()
+        slots_name = slots_name or interpreter.slots_name
+    for skeleton in skeletons:
+        module.body.append(skeleton.body.operations[0])
+    if slots_name:
+        getter = ir.Module.parse(_VARIABLES.format(name=VARIABLES_ENTRY.format(backend), slots=slots_name))
         module.body.append(getter.body.operations[1])
 
 
@@ -187,8 +191,8 @@ class _Interpreter:
         self.slots_name = ""
         self._slots: dict[int, _Span] = {}
 
-    def record_main(self) -> None:
-        recorder, main = self._recorder, self._symbols["main"].operation
+    def record(self, main: ir.Operation) -> None:
+        recorder = self._recorder
         signature = Signature.from_json(read_reflection(main, "signature"))
         sources = [recorder.argument(_bytes_of(spec)) for spec in signature.inputs]
         destinations = [recorder.argument(_bytes_of(spec)) for spec in signature.outputs]

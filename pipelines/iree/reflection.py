@@ -1,9 +1,17 @@
 """The strings on `main` through which an artifact describes itself to the runtime."""
 
+from itertools import count, takewhile
+
 from iree.compiler import ir
 
-from ...core.graph.signature import ARTIFACT_FORMAT
+from ...core.graph.signature import ARTIFACT_FORMAT, entry_name
 from ...core.targets import BuildInfo
+
+
+def mains_of(module: ir.Module) -> list[ir.Operation]:
+    """One for each shape."""
+    symbols, names = ir.SymbolTable(module.operation), (entry_name("main", at) for at in count())
+    return [symbols[name].operation for name in takewhile(symbols.__contains__, names)]
 
 
 def read_reflection(main: ir.Operation, key: str) -> str:

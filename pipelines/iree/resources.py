@@ -5,6 +5,7 @@ nine tenths of its time. The artifact is the same either way.
 """
 
 import ctypes
+from collections import defaultdict
 
 import numpy as np
 from iree.compiler import ir
@@ -18,14 +19,16 @@ _ELEMENTS = ("i8", "i16", "i32", "i64", "f16", "f32")
 
 def constants_to_resources(module: ir.Module) -> None:
     """Only those that generated kernels alone read, since IREE can fold nothing into those."""
-    resources: dict[ir.Attribute, ir.Attribute] = {}
+    constants: dict[ir.Attribute, list[ir.Operation]] = defaultdict(list)
     for op in operations(module.operation):
-        if op.name != "arith.constant" or not _is_large(value := op.attributes["value"]):
-            continue
-        if all(use.owner.operation.name == "flow.dispatch" for use in op.result.uses):
-            if value not in resources:
-                resources[value] = _as_resource(value, f"weights{len(resources)}")
-            op.attributes["value"] = resources[value]
+        if op.name == "arith.constant" and _is_large(value := op.attributes["value"]):
+            constants[value].append(op)
+    # All the ops of one value or none, or it would be stored twice.
+    for at, (value, ops) in enumerate(constants.items()):
+        if all(use.owner.operation.name == "flow.dispatch" for op in ops for use in op.result.uses):
+            resource = _as_resource(value, f"weights{at}")
+            for op in ops:
+                op.attributes["value"] = resource
 
 
 def _is_large(value: ir.Attribute) -> bool:

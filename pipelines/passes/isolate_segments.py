@@ -18,6 +18,7 @@ from ..ir.tensors import dispatch_result
 
 _REGIONS = ("scf.if", "scf.while")
 _GLOBALS = ("util.global.load", "util.global.store")
+SUPPORT_SYMBOLS = ("slots", "copy")
 _SUPPORT = """
 util.global private @slots : !util.list<?>
 util.initializer {

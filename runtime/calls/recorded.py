@@ -22,8 +22,21 @@ _SPARE_RESULTS = 4
 Views = Sequence[iree.HalBufferView]
 
 
+class Variables:
+    """Those of a session's recorded calls. They are in buffers of its own, which `main` knows nothing of."""
+
+    def __init__(self, queue: Queue, context: iree.VmContext, getter: iree.VmFunction | None) -> None:
+        initial = _initial_values(context, getter) if getter else []
+        self.buffers = [device_buffer(queue.device, view.byte_length) for view in initial]
+        self._queue, self._resets = queue, [(v.get_buffer(), b) for v, b in zip(initial, self.buffers)]
+        self.reset()
+
+    def reset(self) -> None:
+        self._queue.copy(self._resets)
+
+
 class RecordedCall(StagedCall):
-    """It has the variables, in buffers of its own, so `main` must not be called beside it."""
+    """`main` must not be called beside it."""
 
     def __init__(
         self,
@@ -32,22 +45,16 @@ class RecordedCall(StagedCall):
         signature: Signature,
         context: iree.VmContext,
         record: iree.VmFunction,
-        variables: iree.VmFunction | None,
+        variables: Variables,
     ) -> None:
         super().__init__(queue, scope, signature)
         self._context, self._record = context, record
-        initial = _initial_values(context, variables) if variables else []
-        sizes = [*(view.byte_length for view in initial), *json.loads(record.reflection["lowerdeck.scratch"])]
-        self._standing = [device_buffer(queue.device, size) for size in sizes]
-        self._resets = [(view.get_buffer(), buffer) for view, buffer in zip(initial, self._standing)]
-        self.reset()
+        sizes = json.loads(record.reflection["lowerdeck.scratch"])
+        self._standing = [*variables.buffers, *(device_buffer(queue.device, size) for size in sizes)]
         staged = [staging.buffer for staging in (*self._inputs.values(), *self._outputs.values())]
         self._commands = self._recorded(staged, is_reused=True)
         self._spare: list[list[iree.HalBufferView]] = [[] for _ in signature.outputs]
         self._remembered: dict[tuple[iree.HalBufferView, ...], iree.HalCommandBuffer | None] = {}
-
-    def reset(self) -> None:
-        self._queue.copy(self._resets)
 
     def run(
         self, context: iree.VmContext, main: iree.VmFunction, inputs: Mapping[str, Any]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ...core.graph import InvalidInput, NoDevice
 from ...core.targets import BACKENDS, BuildInfo, Target
+from ...core.targets.cpus import CPU_LEVELS
 from ...core.targets.gpus import ptx_level
 from .discovery import Device, devices_of, why_no_device
 
@@ -95,7 +96,14 @@ def device_for(
                     f"compile it again with --target {backend}"
                 )
             else:
-                able.append((device not in preferred, device.rank(), replace(device, target=target)))
+                able.append(
+                    (device not in preferred, device.rank(), _level(target), replace(device, target=target))
+                )
     if not able:
         raise NoDevice("; ".join(reasons))
-    return min(able, key=lambda entry: entry[:2])[2]
+    return min(able, key=lambda entry: entry[:3])[3]
+
+
+def _level(target: Target) -> int:
+    """Lower is better."""
+    return list(CPU_LEVELS).index(target.chip) if target.backend == "cpu" else 0

@@ -1,0 +1,90 @@
+"""One packing of each layer's weights for all the entries of an artifact.
+
+A packing follows from the kernel and from the width of its blocks of filters, and each shape has its own best.
+The entries take the one that slows them least, and each fits the rest of its tile to that.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+
+from ..ir.control import ceil_div
+from .kernels import KERNELS
+from .kernels.gemm import gemm_of
+from .stages import Stage, Work
+from .tiling import _MOST_ADDRESSES, Problem, Tile, _register_tiles
+
+# A kernel's name, and the vectors of filters in a block.
+Packing = tuple[str, int]
+
+_PACKING_KERNELS = ("dense", "winograd")
+# So many weights tell layers apart. Two that are mistaken for one only get the same packing.
+_TELLING_WEIGHTS = 64
+
+
+class Packings:
+    """`survey` the stages of every entry before any is `fitted`."""
+
+    def __init__(self) -> None:
+        # For each use of a layer: the cycles that each packing takes, as a multiple of the fewest.
+        self._slowdowns: dict[Hashable, list[dict[Packing, float]]] = defaultdict(list)
+
+    def survey(self, stages: Iterable[Stage]) -> None:
+        for stage in filter(_has_packing, stages):
+            tiles = _tiles(stage.work)
+            slowdowns = {packing: max(tile.cycles / stage.tile.cycles, 1) for packing, tile in tiles.items()}
+            # Its own choice wins a tie.
+            self._slowdowns[_layer(stage.work)].append(
+                slowdowns | {(stage.kernel, stage.tile.vectors): 0.999}
+            )
+
+    def fitted(self, stage: Stage) -> Stage:
+        uses = self._slowdowns.get(_layer(stage.work)) if _has_packing(stage) else None
+        if not uses:
+            return stage
+        common = [packing for packing in uses[0] if all(packing in use for use in uses)]
+        kernel, vectors = min(common, key=lambda packing: sum(use[packing] for use in uses))
+        tile = _tiles(stage.work).get((kernel, vectors))
+        if tile is None or (kernel, vectors) == (stage.kernel, stage.tile.vectors):
+            return stage
+        return replace(stage, kernel=kernel, tile=tile, write_loops=KERNELS[kernel].emit)
+
+
+def _has_packing(stage: Stage) -> bool:
+    return stage.kernel in _PACKING_KERNELS and stage.work.conv.weights is not None
+
+
+def _layer(work: Work) -> Hashable:
+    assert work.conv.weights is not None
+    stored = work.conv.weights.stored
+    return work.op.name, stored.shape, stored.flat[:_TELLING_WEIGHTS].tobytes()
+
+
+def _tiles(work: Work) -> dict[Packing, Tile]:
+    kernels = [name for name in _PACKING_KERNELS if KERNELS[name].applies(work)]
+    return {(name, tile.vectors): tile for name in kernels for tile in _of_every_width(name, work)}
+
+
+def _of_every_width(kernel: str, work: Work) -> list[Tile]:
+    """The kernel's best tile, and those that have its extents with other blocks."""
+    best, isa, conv = KERNELS[kernel].cost(work), work.machine.isa, work.conv
+    if kernel == "winograd":
+        dot, area = work.wide_dot, math.prod(ceil_div(extent, 2) for extent in best.extents)
+    else:
+        dot, area = gemm_of(conv, isa).dot, math.prod(best.extents)
+    problem = Problem(isa, dot, conv.window, conv.batch, conv.channels, conv.filters, threaded=False)
+
+    def blocks(vectors: int) -> int:
+        return ceil_div(conv.filters, vectors * isa.lanes) * conv.phase_count
+
+    steps = {
+        (pixels, vectors): blocks(vectors) * ceil_div(area, pixels) * cycles
+        for pixels, vectors, cycles in _register_tiles(problem, min(area, max(best.pixels, _MOST_ADDRESSES)))
+    }
+    workgroups, tiles = ceil_div(blocks(best.vectors), best.blocks_each), [best]
+    for width in sorted({vectors for _, vectors in steps} - {best.vectors}):
+        own = min((registers for registers in steps if registers[1] == width), key=steps.__getitem__)
+        cycles = best.cycles * max(steps[own] / steps[best.pixels, best.vectors], 1)
+        tiles.append(Tile(cycles, best.extents, *own, ceil_div(blocks(width), workgroups)))
+    return tiles

@@ -1,0 +1,96 @@
+"""One model at several shapes becomes one module, with an entry for each.
+
+Each shape is lowered as a module of its own, but in one context, where equal constants are one attribute. IREE
+stores those once. The modules declare the same variables, so `isolate-segments` gives each the same slot in all.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from io import BytesIO
+
+from iree.compiler import ir
+
+from ..core.graph import InvalidInput
+from ..core.graph.signature import DESTINATION_ENTRY, entry_name
+from ..core.targets import BuildInfo
+from .ir.ops import operations
+from .iree.reflection import write_reflection
+from .passes.isolate_segments import SUPPORT_SYMBOLS
+
+_VARIABLE_USES = ("tosa.variable_read", "tosa.variable_write")
+
+
+def in_context(module: ir.Module, context: ir.Context) -> ir.Module:
+    module.operation.write_bytecode(buffer := BytesIO())
+    return ir.Module.parse(buffer.getvalue(), context)
+
+
+def share_variables(modules: Sequence[ir.Module]) -> None:
+    """Every module declares them all, in one order. Those of one name and two types are two variables."""
+    by_name: dict[str, dict[tuple[ir.Attribute, ir.Attribute], ir.Operation]] = defaultdict(dict)
+    declared = [_variables(module) for module in modules]
+    for module, variables in zip(modules, declared):
+        names = {}
+        for variable in variables:
+            attributes = variable.attributes
+            name, type_ = attributes["sym_name"].value, (attributes["var_shape"], attributes["type"])
+            if _initial_value(by_name[name].setdefault(type_, variable)) != _initial_value(variable):
+                shown = name.removeprefix("variable.")
+                raise InvalidInput(f"the models give the variable {shown!r} different initial values")
+            number = list(by_name[name]).index(type_)
+            names[name] = attributes["sym_name"] = ir.StringAttr.get(f"{number}.{name}")
+        for op in operations(module.operation):
+            if op.name in _VARIABLE_USES:
+                op.attributes["name"] = names[op.attributes["name"].value]
+    for module in modules:
+        with ir.InsertionPoint.at_block_begin(module.body) as start:
+            for by_type in by_name.values():
+                for variable in by_type.values():
+                    variable.clone(start)
+    for variables in declared:
+        for variable in variables:
+            variable.erase()
+
+
+def _variables(module: ir.Module) -> list[ir.Operation]:
+    return [op.operation for op in module.body.operations if op.operation.name == "tosa.variable"]
+
+
+def _initial_value(variable: ir.Operation) -> ir.Attribute | None:
+    return variable.attributes["initial_value"] if "initial_value" in variable.attributes else None
+
+
+def link(modules: Sequence[ir.Module], builds: Sequence[BuildInfo]) -> None:
+    """Moves the others into the first. Its `main` tells what they all ask of a device."""
+    for at, (module, build) in enumerate(zip(modules, builds)):
+        described = build if at else build.joined(builds)
+        # IREE counts the dispatches of all entries together.
+        main = ir.SymbolTable(module.operation)["main"]
+        write_reflection(main, "build", replace(described, dispatches=None).to_json())
+    whole = modules[0]
+    present = {_symbol(op.operation) for op in whole.body.operations}
+    for at, module in enumerate(modules[1:], 1):
+        ops = [op.operation for op in module.body.operations]
+        callers = [op for op in ops if op.name != "stream.executable"]
+        for op in ops:
+            if not _is_common(op):
+                old = _symbol(op)
+                new = entry_name(old, at) if old in ("main", DESTINATION_ENTRY) else f"shape{at}.{old}"
+                for caller in callers:
+                    ir.SymbolTable.replace_all_symbol_uses(old, new, caller)
+                ir.SymbolTable.set_symbol_name(op, new)
+        for op in ops:
+            if _symbol(op) not in present:
+                present.add(_symbol(op))
+                whole.body.append(op)
+
+
+def _symbol(op: ir.Operation) -> str:
+    """The one initializer has none."""
+    return op.attributes["sym_name"].value if "sym_name" in op.attributes else ""
+
+
+def _is_common(op: ir.Operation) -> bool:
+    """Whether its name stands for the same thing in every module."""
+    return op.name in ("stream.executable", "util.initializer") or _symbol(op) in SUPPORT_SYMBOLS

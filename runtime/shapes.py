@@ -1,0 +1,61 @@
+"""Which of an artifact's entries takes the inputs at hand."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.graph import InvalidInput, Shape, Signature
+from ..core.graph.arrays import without_unit_axes
+
+
+class ShapeTable:
+    """The entries have the same inputs, at different shapes."""
+
+    def __init__(self, signatures: Sequence[Signature]) -> None:
+        self._signatures, self._names = signatures, [spec.name for spec in signatures[0].inputs]
+        self._exact = {tuple(spec.shape for spec in s.inputs): at for at, s in enumerate(signatures)}
+
+    def position(self, inputs: Mapping[str, Any]) -> int:
+        if len(self._signatures) == 1:
+            return 0
+        try:
+            return self._exact[tuple([inputs[name].shape for name in self._names])]
+        except (LookupError, AttributeError, TypeError):
+            return self._nearest(inputs)
+
+    def _nearest(self, inputs: Mapping[str, Any]) -> int:
+        """Arrays may be lists, may differ by axes of size 1, and may be left out if they are optional."""
+        if not isinstance(inputs, Mapping) or not set(inputs) <= set(self._names):
+            # Any entry will refuse these, and say why.
+            return 0
+        given = {name: _shape_of(name, value) for name, value in inputs.items()}
+        for form in (tuple, without_unit_axes):
+            fitting = [
+                at
+                for at, signature in enumerate(self._signatures)
+                if all(form(s.shape) == form(given[s.name]) for s in signature.inputs if s.name in given)
+            ]
+            if fitting:
+                break
+        is_whole = all(spec.optional or spec.name in given for spec in self._signatures[0].inputs)
+        if len(fitting) == 1 or (fitting and not is_whole):
+            return fitting[0]
+        taken = "; or ".join(describe_shapes(self._signatures[at]) for at in fitting or self._exact.values())
+        problem = "fit more than one of the model's shapes:" if fitting else "do not fit; the model takes"
+        raise InvalidInput(f"the inputs' shapes, {_listed(given) or 'none'}, {problem} {taken}")
+
+
+def _shape_of(name: str, value: Any) -> Shape:
+    try:
+        return tuple(np.shape(value))
+    except ValueError as error:
+        raise InvalidInput(f"input {name!r} is not an array: {error}") from None
+
+
+def _listed(shapes: Mapping[str, Shape]) -> str:
+    return ", ".join(f"{name!r} {list(shape)}" for name, shape in shapes.items())
+
+
+def describe_shapes(signature: Signature) -> str:
+    return _listed({spec.name: spec.shape for spec in signature.inputs})
