@@ -12,6 +12,7 @@ from ._formats import FORMATS, Contents, Importer, Oracle, importer_for
 from .core.graph import InvalidInput, InvalidModel, LoadOptions, Network, Survey, TensorSpec, Unsupported
 from .core.graph.arrays import fit_inputs
 from .core.graph.errors import blaming
+from .core.system.files import noting_sources, sha256_of
 from .oracle.jitter import Jitter
 from .runtime.artifact import is_artifact_file
 
@@ -19,11 +20,13 @@ from .runtime.artifact import is_artifact_file
 class Model:
     """A validated graph, as `load` gives it. It never reads its files again."""
 
-    def __init__(self, network: Network, path: Path, contents: Contents | None = None) -> None:
+    def __init__(
+        self, network: Network, path: Path, contents: Contents | None = None, sha256: str = ""
+    ) -> None:
         self._network = network
         # The path only names the model in messages.
         self._path = path
-        self._contents = contents
+        self._contents, self._sha256 = contents, sha256
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -98,9 +101,9 @@ def load(
 
 
 def read_model(path: Path, options: LoadOptions) -> Model:
-    with _reading(path) as importer:
+    with _reading(path) as importer, noting_sources() as sources:
         contents = importer.load(path, options)
-        return Model(contents.network(options.outputs), path, contents)
+        return Model(contents.network(options.outputs), path, contents, sha256_of(sources))
 
 
 def is_model(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from iree.compiler import ir
@@ -168,7 +168,8 @@ def initial_build(module: ir.Module, target: Target, options: CompileOptions) ->
     is_tuned = options.kernels and bool(target.gpu or kernel_isa(target, options))
     has_variables = any(op.operation.name == "tosa.variable" for op in module.body.operations)
     work, precision = module_multiply_adds(module), options.for_target(target).precision
-    return BuildInfo((target,), is_tuned, work, has_variables, BLANK_COUNT, precision=precision)
+    build = BuildInfo((target,), is_tuned, work, has_variables, BLANK_COUNT)
+    return replace(build, precision=precision, source_sha256=options.source_sha256)
 
 
 def compile_module(

@@ -1,7 +1,7 @@
 """One model at several shapes becomes one module, with an entry for each.
 
-Each shape is lowered as a module of its own, but in one context, where equal constants are one attribute. IREE
-stores those once. The modules declare the same variables, so `isolate-segments` gives each the same slot in all.
+Each shape is lowered as a module of its own, but in one context, where equal constants are one attribute.
+IREE stores those once. The modules declare the same variables, so each variable gets the same slot in all.
 """
 
 from collections import defaultdict
@@ -58,7 +58,7 @@ def _variables(module: ir.Module) -> list[ir.Operation]:
 
 
 def _initial_value(variable: ir.Operation) -> ir.Attribute | None:
-    return variable.attributes["initial_value"] if "initial_value" in variable.attributes else None
+    return variable.attributes.get("initial_value", None)
 
 
 def link(modules: Sequence[ir.Module], builds: Sequence[BuildInfo]) -> None:

@@ -4,7 +4,8 @@ import io
 import os
 import zipfile
 import zlib
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from ..core.graph.errors import blaming
 from ..core.graph.signature import ARTIFACT_FORMAT, entry_name
 from ..core.system.files import read_file, write_atomically
 from ..core.system.pages import on_pages
-from ..core.targets import BuildInfo, names_of
+from ..core.targets import BuildInfo, Target, names_of
 from .devices import vm_instance
 
 _MODULE_IDENTIFIER = b"IREE"
@@ -96,6 +97,13 @@ class Artifact:
 
 def parts_of(artifact: Artifact) -> ArtifactParts:
     return artifact._parts
+
+
+def only_for(artifact: Artifact, target: Target) -> Artifact:
+    """The same module, of which a Session will take no other target."""
+    narrowed, (build, *others) = copy(artifact), artifact._parts.builds
+    narrowed._parts = replace(artifact._parts, builds=(replace(build, targets=(target,)), *others))
+    return narrowed
 
 
 def read_artifact(path: Path) -> Artifact:

@@ -69,7 +69,7 @@ class Session:
             self._instance.restart()
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The results, as plain arrays that outlive the session. The inputs' shapes pick among the artifact's."""
+        """The results, as plain arrays that outlive the session. The inputs' shapes pick the entry."""
         instance = self._instance
         with instance.lock:
             if not instance.is_open:

@@ -1,6 +1,6 @@
 """Which of an artifact's entries takes the inputs at hand."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,20 +24,24 @@ class ShapeTable:
         except (LookupError, AttributeError, TypeError):
             return self._nearest(inputs)
 
-    def _nearest(self, inputs: Mapping[str, Any]) -> int:
-        """Arrays may be lists, may differ by axes of size 1, and may be left out if they are optional."""
-        if not isinstance(inputs, Mapping) or not set(inputs) <= set(self._names):
-            # Any entry will refuse these, and say why.
-            return 0
-        given = {name: _shape_of(name, value) for name, value in inputs.items()}
-        for form in (tuple, without_unit_axes):
-            fitting = [
+    def fitting(self, inputs: Mapping[str, Any]) -> list[int]:
+        """The entries that take these of their inputs. Failing any, those that differ by axes of size 1."""
+        given = _shapes_of(inputs)
+
+        def alike(form: Callable[[Shape], Shape]) -> list[int]:
+            return [
                 at
                 for at, signature in enumerate(self._signatures)
                 if all(form(s.shape) == form(given[s.name]) for s in signature.inputs if s.name in given)
             ]
-            if fitting:
-                break
+
+        return alike(tuple) or alike(without_unit_axes)
+
+    def _nearest(self, inputs: Mapping[str, Any]) -> int:
+        if not isinstance(inputs, Mapping) or not set(inputs) <= set(self._names):
+            # Any entry will refuse these, and say why.
+            return 0
+        given, fitting = _shapes_of(inputs), self.fitting(inputs)
         is_whole = all(spec.optional or spec.name in given for spec in self._signatures[0].inputs)
         if len(fitting) == 1 or (fitting and not is_whole):
             return fitting[0]
@@ -46,11 +50,14 @@ class ShapeTable:
         raise InvalidInput(f"the inputs' shapes, {_listed(given) or 'none'}, {problem} {taken}")
 
 
-def _shape_of(name: str, value: Any) -> Shape:
-    try:
-        return tuple(np.shape(value))
-    except ValueError as error:
-        raise InvalidInput(f"input {name!r} is not an array: {error}") from None
+def _shapes_of(inputs: Mapping[str, Any]) -> dict[str, Shape]:
+    shapes = {}
+    for name, value in inputs.items():
+        try:
+            shapes[name] = tuple(np.shape(value))
+        except ValueError as error:
+            raise InvalidInput(f"input {name!r} is not an array: {error}") from None
+    return shapes
 
 
 def _listed(shapes: Mapping[str, Shape]) -> str:

@@ -1,10 +1,12 @@
 """Reading a file within a limit, and writing one so that it is either whole or not there."""
 
+import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from ..graph.errors import InvalidInput, InvalidModel
@@ -14,6 +16,27 @@ PARTIAL_SUFFIX = ".partial"
 _PIECE_BYTES = 16 << 20
 # One set for each command under way: the files that it has read.
 _inputs: list[set[str]] = []
+# The files that the model being loaded is read from. Each thread may be loading its own.
+_sources: ContextVar[set[Path]] = ContextVar("sources")
+
+
+@contextmanager
+def noting_sources() -> Iterator[set[Path]]:
+    token = _sources.set(set())
+    try:
+        yield _sources.get()
+    finally:
+        _sources.reset(token)
+
+
+def sha256_of(paths: Iterable[Path]) -> str:
+    """That of one file. Of several, that of their own, sorted, one a line."""
+    digests = []
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    listing = "".join(f"{digest}\n" for digest in sorted(digests))
+    return digests[0] if len(digests) == 1 else hashlib.sha256(listing.encode()).hexdigest()
 
 
 @contextmanager
@@ -27,6 +50,7 @@ def protecting_inputs() -> Iterator[None]:
 
 
 def _note_input(path: Path) -> None:
+    _sources.get(set()).add(Path(os.path.realpath(path)))
     for read in _inputs:
         read.add(os.path.realpath(path))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..graph.errors import InvalidInput
+from ..version import VERSION
 from .target import Target
 
 PRECISIONS = ("full", "reduced")
@@ -30,6 +31,8 @@ class CompileOptions:
     iree_flags: tuple[str, ...] = ()
     # Stop after IREE's `hal` phase, to be combined with other targets.
     is_part: bool = False
+    # To record: see BuildInfo.
+    source_sha256: str = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.precision, str) or self.precision not in PRECISIONS:
@@ -81,6 +84,10 @@ class BuildInfo:
     largest_binding: int = 0
     # "reduced" if the f32 products of any of its targets may round their factors to TF32.
     precision: str = "full"
+    # The release of lowerdeck that compiled it, and the hash of the model's files; commas join those of
+    # several models. Both are empty in the earliest artifacts.
+    version: str = VERSION
+    source_sha256: str = ""
 
     def joined(self, builds: Sequence["BuildInfo"]) -> "BuildInfo":
         """With all that any of `builds` has, or asks of a device."""
@@ -105,6 +112,8 @@ class BuildInfo:
             "extras": self.extras,
             "largest_binding": self.largest_binding,
             "precision": self.precision,
+            "lowerdeck_version": self.version,
+            "source_sha256": self.source_sha256,
         }
         return json.dumps(stored | ({"profile": self.profile._asdict()} if self.profile else {}))
 
@@ -127,4 +136,6 @@ class BuildInfo:
             tuple(stored.get("extras", ())),
             stored.get("largest_binding", 0),
             stored.get("precision", "full"),
+            stored.get("lowerdeck_version", ""),
+            stored.get("source_sha256", ""),
         )

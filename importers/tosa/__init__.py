@@ -14,9 +14,10 @@ from typing import TypeVar
 from ...core.graph import DType, Error, Graph, InvalidModel, LoadOptions, Network, Survey, Unsupported
 from ...core.graph.cutting import cut
 from .assemble import assemble
-from .interface import OpenDimension, input_shapes, signature_of
+from .interface import OpenDimension, as_declared, input_shapes, signature_of
 from .read import files
 from .read.document import Document
+from .resizing import resized
 from .statistics import parameters, surplus_notes, unsupported_parts
 from .upgrade.doubles import fold_doubles
 
@@ -42,16 +43,16 @@ class Assembled:
 
 
 def load(path: Path, options: LoadOptions) -> Assembled:
-    return _first_that_works(path, lambda document: load_document(document, options))
+    return _first_that_works(path, options, lambda document: load_document(document, options))
 
 
 def survey(path: Path, options: LoadOptions) -> Survey:
-    return _first_that_works(path, lambda document: survey_document(document, options))
+    return _first_that_works(path, options, lambda document: survey_document(document, options))
 
 
-def _first_that_works(path: Path, use: Callable[[Document], Result]) -> Result:
+def _first_that_works(path: Path, options: LoadOptions, use: Callable[[Document], Result]) -> Result:
     errors: list[Error] = []
-    for read in files.readings(path):
+    for read in files.readings(path, options):
         try:
             return use(read())
         except InvalidModel as error:
@@ -72,7 +73,14 @@ def _unsupported_after_folding(document: Document) -> list[str]:
 
 
 def _assembled(document: Document, options: LoadOptions) -> Assembled:
-    graph = assemble(document, input_shapes(document.main, options))
+    shapes = input_shapes(document.main, options)
+    graph = assemble(document, own_shapes := as_declared(document.main, shapes))
+    if shapes != own_shapes:
+        # These became constants as the graph was assembled.
+        sized = [
+            name for operator in document.operators() if operator.op == "DIM" for name in operator.inputs
+        ]
+        graph = resized(graph, shapes, sized)
     declared = {name: tensor.dtype for name, tensor in document.main.tensors.items()}
     return Assembled(graph, declared, surplus_notes(document))
 

@@ -26,10 +26,20 @@ def input_shapes(main: Block, options: LoadOptions) -> dict[str, Shape]:
     return {name: _input_shape(name, main.tensors[name].shape, options) for name in main.inputs}
 
 
+def as_declared(main: Block, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """With the file's own size wherever it has one."""
+    return {
+        name: tuple(
+            given if own is None else own for own, given in zip(main.tensors[name].shape or shape, shape)
+        )
+        for name, shape in shapes.items()
+    }
+
+
 def _input_shape(name: str, declared: OpenShape, options: LoadOptions) -> Shape:
     if name in options.input_shapes:
         stated = tuple(options.input_shapes[name])
-        if not admits(declared, stated) or min(stated, default=1) < 1:
+        if not (admits(declared, stated) or _may_resize(declared, stated)) or min(stated, default=1) < 1:
             raise InvalidInput(
                 f"input {name!r} has shape {describe_shape(declared)}, and cannot take {list(stated)}"
             )
@@ -51,6 +61,13 @@ def _input_shape(name: str, declared: OpenShape, options: LoadOptions) -> Shape:
             return _filled(declared, size)
     raise InvalidInput(
         f"input {name!r} has shape {list(hint)}, but the model takes {describe_shape(declared)}"
+    )
+
+
+def _may_resize(declared: OpenShape, stated: Shape) -> bool:
+    """A matrix is no picture, so where its file leaves one size open, it means the other."""
+    return (
+        declared is not None and len(declared) == len(stated) and (len(declared) > 2 or None not in declared)
     )
 
 

@@ -2,13 +2,15 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 from ..core.graph import Error
 from ..core.system.files import protecting_inputs
+from ..core.version import VERSION
 from . import bench, bundle, cache, check, compile, conformance, devices, inspect, run, tune
-from .output import complain
+from .output import complain, say
 
 app = typer.Typer(
     help="Compile TOSA graphs and Apple Espresso networks with IREE, run them, and cross-check the results.",
@@ -17,6 +19,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        say(f"lowerdeck {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command("inspect")(inspect.inspect)
 app.command("import")(compile.import_)
 app.command("compile")(compile.compile_)

@@ -1,12 +1,14 @@
 """`lowerdeck bench`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
+import numpy as np
 import typer
 
 from .._bench.profile import Profile, profile_model
-from .._bench.timing import measure
+from .._bench.timing import Latency, measure
 from .._checking.bounds import ORACLE
 from .._compile import with_tuning
 from .._data.random_inputs import random_inputs
@@ -14,9 +16,10 @@ from .._model import read_model
 from ..core.graph import InvalidInput
 from ..core.targets import parse_targets
 from ..runtime.session import Session, call_without_transfers, instance_of
+from ..runtime.shapes import describe_shapes
 from . import options
 from .inputs import ArrayFiles
-from .output import note, print_json, print_table, say
+from .output import describe_specs, note, notes_of, print_json, print_table, say
 from .running import open_runner
 
 
@@ -44,7 +47,6 @@ def bench(
 ) -> None:
     """Measure latency, from numpy to numpy and on the device alone."""
     files = ArrayFiles(inputs)
-    load = options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
     compiling = options.compile_options(no_kernels, dump_ir, iree_flags, precision)
     if profile:
         targets = () if target == ORACLE else parse_targets(options.chosen_targets(target, device))
@@ -52,38 +54,62 @@ def bench(
             raise InvalidInput(
                 "--profile times generated kernels, so it needs a cpu target and no --no-kernels"
             )
+        if targets[1:] or options.shape_sets(input_shapes)[1:]:
+            raise InvalidInput("--profile times one target at one shape")
+        load = options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
         model = read_model(path, load)
         compiling = with_tuning(compiling, tuning, [model], targets)
         arrays = files.arrays(model.inputs) if files else random_inputs(model.inputs, seed)
         _print_profile(profile_model(model, arrays, targets, compiling, threads or 1, seconds), as_json)
         return
-    session = open_runner(path, load, target, compiling, threads, device, tuning)
-    if not isinstance(session, Session):
+    loads = options.load_options_by_shape(input_shapes, outputs, random_weights, files.shapes, function)
+    runner = open_runner(path, loads, target, compiling, threads, device, tuning)
+    if (session := runner.session) is None:
         raise InvalidInput("bench times compiled code, not the oracle")
-    arrays = files.arrays(session.inputs) if files else random_inputs(session.inputs, seed)
-    calls = {
-        "with_transfers": lambda: session.run(arrays),
-        "without_transfers": call_without_transfers(session, arrays),
-    }
-    latencies = measure(calls, seconds)
-    instance = instance_of(session)
-    facts: dict[str, Any] = {"target": session.target, "device": session.device, "threads": instance.threads}
+    signatures = [runner.signature_for(files)] if files else runner.signatures
+    timings = [
+        _measure(
+            session,
+            files.arrays(s.inputs) if files else random_inputs(s.inputs, seed),
+            seconds / len(signatures),
+        )
+        for s in signatures
+    ]
+    instance, notes = instance_of(session), notes_of(signatures)
     if as_json:
-        timed = {name: latency.as_data() for name, latency in latencies.items()}
-        print_json(facts | timed | {"notes": instance.signature.notes})
-        return
-    for line in instance.signature.notes:
+        timed = [{name: latency.as_data() for name, latency in timing.items()} for timing in timings]
+        shapes = [{"inputs": describe_specs(s.inputs)} | own for s, own in zip(signatures, timed)]
+        return print_json(
+            {**runner.facts, "threads": instance.threads, **timed[0], "shapes": shapes, "notes": notes}
+        )
+    for line in notes:
         note(line)
     say(
         f"{session.target}, threads: {instance.threads}"
         if instance.on_host
         else f"{session.target} on {session.device}"
     )
-    rows = [
-        (name.replace("_", " "), f"{latency.median * 1e6:,.1f}", f"{latency.best * 1e6:,.1f}", latency.calls)
-        for name, latency in latencies.items()
-    ]
-    print_table(("", "median µs", "best µs", "calls"), rows)
+    for signature, timing in zip(signatures, timings):
+        if instance.signatures[1:]:
+            say(f"\n{describe_shapes(signature)}")
+        rows = [
+            (
+                name.replace("_", " "),
+                f"{latency.median * 1e6:,.1f}",
+                f"{latency.best * 1e6:,.1f}",
+                latency.calls,
+            )
+            for name, latency in timing.items()
+        ]
+        print_table(("", "median µs", "best µs", "calls"), rows)
+
+
+def _measure(session: Session, arrays: Mapping[str, np.ndarray], seconds: float) -> Mapping[str, Latency]:
+    calls = {
+        "with_transfers": lambda: session.run(arrays),
+        "without_transfers": call_without_transfers(session, arrays),
+    }
+    return measure(calls, seconds)
 
 
 def _print_profile(profile: Profile, as_json: bool) -> None:

@@ -9,13 +9,14 @@ import typer
 from .._checking.reproducer import reproducing_failures
 from .._compile import compile_with, with_tuning
 from .._model import read_model
+from ..core.graph import InvalidInput
 from ..core.system.files import write_atomically
 from ..core.targets import parse_targets
 from ..runtime.artifact import parts_of
-from ..runtime.devices import remarks_on
+from ..runtime.devices import remarks_on, remarks_on_level
 from . import options
 from .inputs import ArrayFiles
-from .output import describe_specs, note, print_json, say
+from .output import describe_signatures, note, notes_of, print_json, say
 
 
 def import_(
@@ -71,25 +72,28 @@ def compile_(
     function: options.Function = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compile the model to a .vmfb, which stock iree-run-module also runs. Several targets share one."""
+    """Compile the model to a .vmfb, which stock iree-run-module also runs. Targets and shapes share one."""
     files = ArrayFiles(inputs)
     destination = destination or Path(f"{path.resolve().stem}.vmfb")
     options.refuse_overwriting(destination, [path, *files.paths])
-    model = read_model(
-        path, options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
-    )
+    loads = options.load_options_by_shape(input_shapes, outputs, random_weights, files.shapes, function)
+    models = [read_model(path, load) for load in loads]
     chosen = parse_targets(options.chosen_targets(targets, device))
     compiling = options.compile_options(no_kernels, dump_ir, iree_flags, precision)
-    compiling = with_tuning(compiling, tuning, [model], chosen, note)
-    arrays = files.arrays(model.inputs) if files and reproducer else None
-    with reproducing_failures(reproducer, model, arrays, chosen, compiling, runs=False):
-        artifact = compile_with(model, chosen, compiling)
+    compiling = with_tuning(compiling, tuning, models, chosen, note)
+    if reproducer and models[1:]:
+        raise InvalidInput("--reproducer cuts down one graph, so it takes one --input-shape for each input")
+    arrays = files.arrays(models[0].inputs) if files and reproducer else None
+    with reproducing_failures(reproducer, models[0], arrays, chosen, compiling, runs=False):
+        artifact = compile_with(models, chosen, compiling)
     artifact.save(destination)
-    notes = [*parts_of(artifact).signature.notes, *remarks_on(chosen)]
+    signatures = parts_of(artifact).signatures
+    notes = [*notes_of(signatures), *remarks_on(chosen), *remarks_on_level(chosen)]
     if as_json:
-        signature = {"inputs": describe_specs(artifact.inputs), "outputs": describe_specs(artifact.outputs)}
-        print_json({"path": str(destination), "target": artifact.target, **signature, "notes": notes})
+        shapes = describe_signatures(signatures)
+        facts = {"path": str(destination), "target": artifact.target, **shapes[0]}
+        print_json(facts | {"shapes": shapes, "notes": notes})
         return
     for line in notes:
         note(line)
-    say(f"wrote {destination} for {artifact.target}")
+    say(f"wrote {destination} for {artifact.target}" + (f", at {len(models)} shapes" if models[1:] else ""))

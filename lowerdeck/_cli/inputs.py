@@ -1,7 +1,8 @@
 """The files given as `--inputs` or `--expected`, and which tensor each one is for."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ from .output import note
 class ArrayFiles:
     """Each option is `FILE` or `NAME=FILE`. Files without a name go, in order, to the tensors left over."""
 
-    def __init__(self, options: Sequence[str] | None) -> None:
+    def __init__(self, options: Sequence[str] | None, tell: Callable[[str], None] = note) -> None:
+        self._tell = tell
         self.paths: list[Path] = []
         self._named: dict[str, np.ndarray | Picture] = {}
         self._unnamed: list[np.ndarray | Picture] = []
@@ -48,14 +50,21 @@ class ArrayFiles:
         return {key: array.shape for key, array in given if isinstance(array, np.ndarray)}
 
     def arrays(self, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+        return {name: self._array(name, content, specs) for name, content in self.by_name(specs).items()}
+
+    def resizing(self, specs: Sequence[TensorSpec]) -> float:
+        """How much its pictures would be resized."""
+        given = self.by_name(specs)
+        return sum(picture.resizing(s) for s in specs if isinstance(picture := given.get(s.name), Picture))
+
+    def by_name(self, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray | Picture]:
         open_names = [spec.name for spec in specs if spec.name not in self._named and not spec.optional]
         if self._unnamed and len(self._unnamed) != len(open_names):
             raise InvalidInput(
                 f"{len(self._unnamed)} of the files carry no tensor name, and the model has "
                 f"{', '.join(map(repr, open_names)) or 'none'} left; write NAME=FILE"
             )
-        given = self._named | dict(zip(open_names, self._unnamed))
-        return {name: self._array(name, content, specs) for name, content in given.items()}
+        return self._named | dict(zip(open_names, self._unnamed))
 
     def _array(self, name: str, content: np.ndarray | Picture, specs: Sequence[TensorSpec]) -> np.ndarray:
         spec = next((spec for spec in specs if spec.name == name), None)
@@ -70,8 +79,41 @@ class ArrayFiles:
         array, conversion = content.as_input(spec)
         if conversion not in self.conversions:
             self.conversions.append(conversion)
-            note(conversion)
+            self._tell(conversion)
         return array
+
+
+@dataclass(frozen=True)
+class InputFolder:
+    """`--inputs [NAME=]DIR`. Each of its files takes its place in turn, among the other options."""
+
+    path: Path
+    name: str
+    before: Sequence[str]
+    after: Sequence[str]
+
+    @staticmethod
+    def among(options: Sequence[str] | None) -> "InputFolder | None":
+        options = options or ()
+        folders = [
+            InputFolder(path, name, options[:at], options[at + 1 :])
+            for at, (name, path) in enumerate(map(_name_and_path, options))
+            if path.is_dir()
+        ]
+        if folders[1:]:
+            raise InvalidInput("--inputs takes one folder; put the arrays of one call together in an .npz")
+        return folders[0] if folders else None
+
+    @property
+    def others(self) -> ArrayFiles:
+        return ArrayFiles([*self.before, *self.after])
+
+    def with_file(self, file: Path) -> ArrayFiles:
+        """Its conversions are not told."""
+        files = ArrayFiles(self.before, tell=lambda _: None)
+        for name, path in [(self.name, file), *map(_name_and_path, self.after)]:
+            files._add(name, path)
+        return files
 
 
 def _content(path: Path) -> dict[str, np.ndarray] | np.ndarray | Picture:

@@ -13,7 +13,7 @@ from ..core.graph.signature import ARTIFACT_FORMAT
 from ..runtime.artifact import is_artifact_file, parts_of, read_artifact
 from . import options
 from .inputs import ArrayFiles
-from .output import describe_specs, print_json, print_table, say
+from .output import describe_signatures, describe_specs, notes_of, print_json, print_table, say
 
 
 def inspect(
@@ -72,12 +72,18 @@ def _artifact_facts(path: Path) -> dict[str, Any]:
         "format": "vmfb",
         "version": str(ARTIFACT_FORMAT),
         "target": artifact.target,
+        "lowerdeck_version": parts.build.version or None,
+        "source_sha256": parts.build.source_sha256 or None,
         **_signature_facts(parts.signature),
+        "shapes": [
+            described | {"multiply_adds": build.multiply_adds}
+            for described, build in zip(describe_signatures(parts.signatures), parts.builds)
+        ],
         "kernels": parts.build.kernels,
         "precision": parts.build.precision,
         "multiply_adds": parts.build.multiply_adds,
         "dispatches": parts.build.dispatches,
-        "notes": list(parts.signature.notes),
+        "notes": notes_of(parts.signatures),
     }
 
 
@@ -87,6 +93,20 @@ def _print_facts(facts: dict[str, Any]) -> None:
             say(f"{key.replace('_', '-')}: {f'{value:,}' if type(value) is int else value}")
     if isinstance(facts.get("dispatches"), dict):
         say("dispatches: " + ", ".join(f"{count} on {name}" for name, count in facts["dispatches"].items()))
+    shapes = facts.get("shapes") or [facts]
+    for number, shape in enumerate(shapes, 1):
+        if shapes[1:]:
+            say(f"\nshape {number} of {len(shapes)}: {shape['multiply_adds']:,} multiply-adds")
+        _print_signature(shape)
+    if facts.get("ops"):
+        say()
+        print_table(("op", "count"), sorted(facts["ops"].items(), key=lambda item: (-item[1], item[0])))
+    for label, key in (("unsupported", "unsupported"), ("note", "notes")):
+        for line in facts.get(key, ()):
+            say(f"{label}: {line}")
+
+
+def _print_signature(facts: dict[str, Any]) -> None:
     rows = [
         (
             role,
@@ -102,9 +122,3 @@ def _print_facts(facts: dict[str, Any]) -> None:
     if rows:
         say()
         print_table(("", "name", "type", "shape", "", ""), rows)
-    if facts.get("ops"):
-        say()
-        print_table(("op", "count"), sorted(facts["ops"].items(), key=lambda item: (-item[1], item[0])))
-    for label, key in (("unsupported", "unsupported"), ("note", "notes")):
-        for line in facts.get(key, ()):
-            say(f"{label}: {line}")

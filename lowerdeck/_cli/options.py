@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +18,12 @@ from ..runtime.devices import DEVICE_VARIABLE, select
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A TOSA, TFLite or Core ML model.")]
 ModelOrArtifact = Annotated[Path, typer.Argument(metavar="MODEL|VMFB", help="A model, or a compiled one.")]
 InputShapes = Annotated[
-    list[str] | None, typer.Option("--input-shape", metavar="NAME=1x100", help="The shape of an input.")
+    list[str] | None,
+    typer.Option(
+        "--input-shape",
+        metavar="NAME=1x100",
+        help="The shape of an input. compile, run and bench take several for one name.",
+    ),
 ]
 Outputs = Annotated[
     list[str] | None,
@@ -102,8 +109,40 @@ def load_options(
     shape_hints: Mapping[str | int, Shape] | None = None,
     function: str | None = None,
 ) -> LoadOptions:
-    shapes = dict(map(_parse_shape, input_shapes or ()))
+    shapes, *others = shape_sets(input_shapes)
+    if others:
+        name = next(name for name in shapes if shapes[name] != others[0][name])
+        raise InvalidInput(
+            f"--input-shape gives {name!r} several shapes, and this command takes one; "
+            "compile, run and bench take several"
+        )
     return LoadOptions(shapes, shape_hints or {}, tuple(outputs or ()), random_weights, function)
+
+
+def load_options_by_shape(
+    input_shapes: list[str] | None,
+    outputs: list[str] | None,
+    random_weights: int | None,
+    shape_hints: Mapping[str | int, Shape] | None = None,
+    function: str | None = None,
+) -> list[LoadOptions]:
+    load = load_options(None, outputs, random_weights, shape_hints, function)
+    return [replace(load, input_shapes=shapes) for shapes in shape_sets(input_shapes)]
+
+
+def shape_sets(options: Sequence[str] | None) -> list[dict[str, Shape]]:
+    """The first shapes of all names go together, then the second, and so on. A lone one goes with all."""
+    by_name = defaultdict(list)
+    for name, shape in map(_parse_shape, options or ()):
+        by_name[name].append(shape)
+    count = max(map(len, by_name.values()), default=1)
+    if any(len(shapes) not in (1, count) for shapes in by_name.values()):
+        counts = ", ".join(f"{len(shapes)} for {name!r}" for name, shapes in by_name.items())
+        raise InvalidInput(
+            f"--input-shape needs one shape for a name, or as many as for the others: {counts}"
+        )
+    sets = [{name: shapes[at % len(shapes)] for name, shapes in by_name.items()} for at in range(count)]
+    return [shapes for at, shapes in enumerate(sets) if shapes not in sets[:at]]
 
 
 def chosen_targets(targets: Sequence[str] | str | None, device: str | None) -> list[str]:

@@ -6,15 +6,17 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..core.graph import Error, TensorSpec
+from ..core.graph import Error, Signature, TensorSpec
 from ..core.system.text import one_line, printable
 
 _STYLES = {"pass": "green", "mismatch": "bold red", "undefined": "yellow", "error": "bold red"}
 _UNWRAPPED_WIDTH = 10_000
+_VALUES_SHOWN = 8
 
 
 def say(text: object = "") -> None:
@@ -51,6 +53,14 @@ def _finite(data: Any) -> Any:
     return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
+def notes_of(signatures: Iterable[Signature]) -> list[str]:
+    return list(dict.fromkeys(line for signature in signatures for line in signature.notes))
+
+
+def describe_signatures(signatures: Sequence[Signature]) -> list[dict[str, Any]]:
+    return [{"inputs": describe_specs(s.inputs), "outputs": describe_specs(s.outputs)} for s in signatures]
+
+
 def describe_specs(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
     return [
         {"name": spec.name, "shape": list(spec.shape), "dtype": str(spec.element)}
@@ -58,3 +68,13 @@ def describe_specs(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
         | ({"image": spec.image} if spec.image else {})
         for spec in specs
     ]
+
+
+def plain(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.kind in "biu" else array.astype(np.float64)
+
+
+def preview(array: np.ndarray) -> str:
+    shown = plain(array.reshape(-1)[:_VALUES_SHOWN]).tolist()
+    text = " ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in shown)
+    return text + (" ..." if array.size > _VALUES_SHOWN else "")

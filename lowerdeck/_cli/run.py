@@ -7,27 +7,28 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from .._checking.bounds import ORACLE
 from .._data.images import encode_png, takes_image
 from .._data.random_inputs import random_inputs
 from .._data.tensor_files import write_arrays
 from ..core.graph import InvalidInput, TensorSpec
 from ..core.system.files import write_atomically
-from ..runtime.session import Session, instance_of
+from ..runtime.shapes import describe_shapes
 from . import options
 from .classes import best_classes, labels_by_output, print_classes
-from .inputs import ArrayFiles
-from .output import describe_specs, note, print_json, print_table
-from .running import open_runner, signature_of
-
-_VALUES_SHOWN = 8
+from .inputs import ArrayFiles, InputFolder
+from .output import describe_specs, note, plain, preview, print_json, print_table
+from .run_folder import Hints, run_folder
+from .running import Runner, open_runner
 
 
 def run(
     path: options.ModelOrArtifact,
     inputs: options.Inputs = None,
     destination: Annotated[
-        Path | None, typer.Option("-o", help="Where to write the results: .npz, .npy or .png.")
+        Path | None,
+        typer.Option(
+            "-o", help="Where to write the results: .npz, .npy or .png, or a folder for a folder's."
+        ),
     ] = None,
     labels_file: Annotated[
         Path | None, typer.Option("--labels", metavar="FILE", help="Class names, one a line.")
@@ -47,53 +48,45 @@ def run(
     function: options.Function = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a model or a .vmfb. `--target numpy` runs the oracle."""
+    """Run a model or a .vmfb. `--target numpy` runs the oracle, and `--inputs DIR` each file of a folder."""
+    compiling = options.compile_options(no_kernels, dump_ir, iree_flags, precision)
+
+    def opened(hints: Hints) -> Runner:
+        loads = options.load_options_by_shape(input_shapes, outputs, random_weights, hints, function)
+        return open_runner(path, loads, target, compiling, threads, device, tuning)
+
+    if folder := InputFolder.among(inputs):
+        return run_folder(folder, opened, path, destination, labels_file, as_json)
     files = ArrayFiles(inputs)
     options.refuse_overwriting(destination, [path, *files.paths, *filter(None, [labels_file])])
-    load = options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
-    runner = open_runner(
-        path,
-        load,
-        target,
-        options.compile_options(no_kernels, dump_ir, iree_flags, precision),
-        threads,
-        device,
-        tuning,
-    )
-    notes = list(signature_of(runner).notes)
-    if isinstance(runner, Session) and (
-        len(instance_of(runner).build.targets) > 1 or not instance_of(runner).on_host
-    ):
-        notes.append(f"running {runner.target} on {runner.device}")
-    if runner.inputs and not files:
+    runner = opened(files.shapes)
+    signature, notes = runner.signature_for(files), runner.notes
+    if signature.inputs and not files:
         notes.append(f"no --inputs were given, so they are random (seed {seed})")
-    arrays = files.arrays(runner.inputs) if files else random_inputs(runner.inputs, seed)
-    labels = labels_by_output(runner.outputs, labels_file, saw_image=bool(files.conversions))
-    results = runner.run(arrays) if isinstance(runner, Session) else runner.evaluate(arrays)
+        if runner.signatures[1:]:
+            notes.append(f"they have the first of the shapes, {describe_shapes(signature)}")
+    arrays = files.arrays(signature.inputs) if files else random_inputs(signature.inputs, seed)
+    labels = labels_by_output(signature.outputs, labels_file, saw_image=bool(files.conversions))
+    results = runner.run(arrays)
     if destination:
-        notes += _write(destination, runner.outputs, results)
-    classes = best_classes(runner.outputs, results, labels)
+        notes += _write(destination, signature.outputs, results)
+    classes = best_classes(signature.outputs, results, labels)
     if as_json:
-        described = describe_specs(runner.outputs)
+        described = describe_specs(signature.outputs)
         if not destination:
-            described = [spec | {"values": _plain(results[spec["name"]]).tolist()} for spec in described]
-        ran_on = runner.target if isinstance(runner, Session) else ORACLE
+            described = [spec | {"values": plain(results[spec["name"]]).tolist()} for spec in described]
         written = str(destination) if destination else None
-        print_json(
-            {
-                "target": ran_on,
-                "device": runner.device if isinstance(runner, Session) else None,
-                "outputs": described,
-                "classes": classes,
-                "path": written,
-                "notes": files.conversions + notes,
-            }
-        )
-        return
+        facts = {
+            "outputs": described,
+            "classes": classes,
+            "path": written,
+            "notes": files.conversions + notes,
+        }
+        return print_json(runner.facts | facts)
     for line in notes:
         note(line)
     print_table(
-        ("output", "type", "values"), [(s.name, s.type, _preview(results[s.name])) for s in runner.outputs]
+        ("output", "type", "values"), [(s.name, s.type, preview(results[s.name])) for s in signature.outputs]
     )
     print_classes(classes)
 
@@ -110,13 +103,3 @@ def _write(destination: Path, specs: Sequence[TensorSpec], results: Mapping[str,
     write_atomically(destination, content)
     hint = "; --output NAME picks another output" if len(images) > 1 else ""
     return [f"wrote {conversion}{hint}"]
-
-
-def _plain(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype.kind in "biu" else array.astype(np.float64)
-
-
-def _preview(array: np.ndarray) -> str:
-    shown = _plain(array.reshape(-1)[:_VALUES_SHOWN]).tolist()
-    text = " ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in shown)
-    return text + (" ..." if array.size > _VALUES_SHOWN else "")

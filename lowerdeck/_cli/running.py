@@ -1,54 +1,121 @@
-"""What `run` and `bench` share: one way to call a model, an artifact or the oracle."""
+"""What `run` and `bench` share: one way to call a model, an artifact or the oracle, at any of its shapes."""
 
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from .._checking.bounds import ORACLE
 from .._compile import compile_with, with_tuning
 from .._model import Model, read_model
 from ..core.graph import InvalidInput, LoadOptions, Signature
 from ..core.targets import CompileOptions, parse_targets
-from ..runtime.artifact import is_artifact_file, parts_of, read_artifact
+from ..runtime.artifact import is_artifact_file, only_for, parts_of, read_artifact
 from ..runtime.devices import device_for
 from ..runtime.session import Session, instance_of
+from ..runtime.shapes import ShapeTable, describe_shapes
+from .inputs import ArrayFiles
 from .options import chosen_targets
-from .output import note
+from .output import note, notes_of
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A session, or the models for the oracle."""
+
+    signatures: Sequence[Signature]
+    session: Session | None = None
+    models: Sequence[Model] = ()
+    # Whether the session had a choice of targets, or runs on a GPU.
+    tells_device: bool = False
+
+    @property
+    def facts(self) -> dict[str, str | None]:
+        session = self.session
+        return {"target": session.target if session else ORACLE, "device": session and session.device}
+
+    @property
+    def notes(self) -> list[str]:
+        running = ["running {target} on {device}".format(**self.facts)] if self.tells_device else []
+        return [*notes_of(self.signatures), *running]
+
+    def signature_for(self, files: ArrayFiles) -> Signature:
+        """That which the arrays fit. A picture fits any, and goes where it is resized the least."""
+        if len(self.signatures) == 1 or not files:
+            return self.signatures[0]
+        given = files.by_name(self.signatures[0].inputs)
+        arrays = {name: array for name, array in given.items() if isinstance(array, np.ndarray)}
+        table = ShapeTable(self.signatures)
+        if len(arrays) == len(given) or not table.fitting(arrays):
+            return self.signatures[table.position(arrays)]
+        return min(
+            (self.signatures[at] for at in table.fitting(arrays)), key=lambda s: files.resizing(s.inputs)
+        )
+
+    def run(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if self.session:
+            return self.session.run(arrays)
+        return self.models[ShapeTable(self.signatures).position(arrays)].evaluate(arrays)
 
 
 def open_runner(
     path: Path,
-    load: LoadOptions,
+    loads: Sequence[LoadOptions],
     target: str | None,
     options: CompileOptions,
     threads: int | None,
     device: str | None = None,
     tuning: Path | None = None,
-) -> Session | Model:
+) -> Runner:
     if is_artifact_file(path):
-        if tuning or options != CompileOptions() or replace(load, shape_hints={}) != LoadOptions():
-            raise InvalidInput(
-                f"{path} is already compiled: its shapes, outputs, weights and compile options are fixed"
-            )
-        artifact = read_artifact(path)
-        backends = {
-            name: held.backend
-            for held in parts_of(artifact).build.targets
-            for name in (held.name, held.backend)
-        }
-        if target is not None and target not in backends:
-            raise InvalidInput(f"{path} is compiled for {artifact.target}, not {target}")
-        if target and device:
-            chosen_targets(target, device)
-        return Session(artifact, threads, device=device or (target and backends[target]))
+        return _open_artifact(path, loads, target, tuning or options != CompileOptions(), threads, device)
     (target,) = chosen_targets(target, device)
     targets = () if target == ORACLE else parse_targets(target)
-    model = read_model(path, load)
-    options = with_tuning(options, tuning, [model], targets, note)
+    models = [read_model(path, load) for load in loads]
+    signatures = [model._network.signature for model in models]
+    options = with_tuning(options, tuning, models, targets, note)
     if not targets:
-        return model
+        return Runner(signatures, models=models)
     device_for(targets)
-    return Session(compile_with(model, targets, options), threads)
+    session = Session(compile_with(models, targets, options), threads)
+    return Runner(signatures, session, tells_device=len(targets) > 1 or not instance_of(session).on_host)
 
 
-def signature_of(runner: Session | Model) -> Signature:
-    return instance_of(runner).signature if isinstance(runner, Session) else runner._network.signature
+def _open_artifact(
+    path: Path,
+    loads: Sequence[LoadOptions],
+    target: str | None,
+    has_options: object,
+    threads: int | None,
+    device: str | None,
+) -> Runner:
+    """Where it has several shapes, `--input-shape` picks among them."""
+    artifact = read_artifact(path)
+    signatures, targets = parts_of(artifact).signatures, parts_of(artifact).build.targets
+    load = replace(loads[0], shape_hints={}, input_shapes={} if signatures[1:] else loads[0].input_shapes)
+    if has_options or load != LoadOptions():
+        raise InvalidInput(
+            f"{path} is already compiled: its shapes, outputs, weights and compile options are fixed"
+        )
+    named = next((held for held in targets if target in (held.name, held.backend)), None)
+    if target is not None and named is None:
+        raise InvalidInput(f"{path} is compiled for {artifact.target}, not {target}")
+    if target and device:
+        chosen_targets(target, device)
+    if named and target == named.name:
+        artifact = only_for(artifact, named)
+    picked = [signature for load in loads for signature in _with_shapes(path, signatures, load)]
+    session = Session(artifact, threads, device=device or (named and named.backend))
+    return Runner(picked, session, tells_device=len(targets) > 1 or not instance_of(session).on_host)
+
+
+def _with_shapes(path: Path, signatures: Sequence[Signature], load: LoadOptions) -> list[Signature]:
+    wanted = load.input_shapes.items()
+    fitting = [s for s in signatures if wanted <= {spec.name: spec.shape for spec in s.inputs}.items()]
+    if not fitting:
+        asked = ", ".join(f"{name!r} {list(shape)}" for name, shape in wanted)
+        raise InvalidInput(
+            f"{path} is compiled for {'; or '.join(map(describe_shapes, signatures))}, not {asked}"
+        )
+    return fitting

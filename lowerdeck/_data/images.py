@@ -1,6 +1,7 @@
 """Image files as inputs, PNG files as outputs, and a classifier's best classes."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ _READ_BY_OUTSIDE_PROGRAMS = ("EPS", "IPTC")
 # the input's size. The resize then still averages over enough pixels.
 _MOST_PIXELS_DECODED_WHOLE = 90_000_000
 _DRAFT_MARGIN = 4
+# EXIF's tag, and its values that exchange width and height.
+_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 _NOT_LABELS = "labels must be UTF-8 or UTF-16 text, one a line; save the file as UTF-8"
 
 
@@ -93,6 +96,15 @@ class Picture:
 
     path: Path
 
+    def resizing(self, spec: TensorSpec) -> float:
+        """How far the input's size is from its own; 0 if they are the same."""
+        if (frame := _frame(spec)) is None:
+            return math.inf
+        with blaming(self.path), _opened(self.path) as image:
+            is_turned = image.getexif().get(_ORIENTATION, 1) in _QUARTER_TURNS
+            width, height = image.size[::-1] if is_turned else image.size
+        return abs(math.log(frame.width / width)) + abs(math.log(frame.height / height))
+
     def as_input(self, spec: TensorSpec) -> tuple[np.ndarray, str]:
         """The array, and a line on all that was done to the picture."""
         frame = _frame(spec)
@@ -120,7 +132,7 @@ def _pixels(image: Image.Image, frame: _Frame, steps: list[str]) -> np.ndarray:
         image.draft(None, (_DRAFT_MARGIN * max(frame.width, frame.height),) * 2)
         if image.size != whole:
             steps.append(f"decoded at 1/{round(whole[0] / image.width)} of {whole[0]}x{whole[1]}")
-    if image.getexif().get(0x0112, 1) != 1:
+    if image.getexif().get(_ORIENTATION, 1) != 1:
         image = ImageOps.exif_transpose(image) or image
         steps.append("turned upright as its EXIF tag says")
     mode = _MODES[frame.channels]

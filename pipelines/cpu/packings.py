@@ -1,6 +1,6 @@
 """One packing of each layer's weights for all the entries of an artifact.
 
-A packing follows from the kernel and from the width of its blocks of filters, and each shape has its own best.
+A packing follows from the kernel and the width of its blocks of filters, and each shape has its own best.
 The entries take the one that slows them least, and each fits the rest of its tile to that.
 """
 

@@ -18,7 +18,7 @@ from .reflection import describe_artifact, mains_of, read_reflection
 from .run import run_iree, single_threaded_context
 
 _DEVICE_IDS = {"cpu": "local*", "vulkan": "vulkan", "cuda": "cuda"}
-# IREE's names for numpy's. It has none for what every CPU of an architecture has, nor for what SSE4.2 implies.
+# IREE's names for numpy's. It has none for what an architecture always has, nor for what SSE4.2 implies.
 _IREE_FEATURES = {"sse41": "sse4.1", "sse42": "sse4.2", "fma3": "fma", "asimddp": "dotprod"}
 _IMPLIED_FEATURES = ("sse2", "popcnt", "asimd")
 

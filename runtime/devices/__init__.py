@@ -1,6 +1,6 @@
 """What this machine can run: finding devices, choosing one for a target, and opening it."""
 
-from .choice import DEVICE_VARIABLE, device_for, remarks_on, resolve_targets, select
+from .choice import DEVICE_VARIABLE, device_for, remarks_on, remarks_on_level, resolve_targets, select
 from .contexts import context_of
 from .discovery import Device, all_devices_of, devices_of, missing_cpu_features, usable_cores, why_no_device
 from .native import immortal, vm_instance
@@ -18,6 +18,7 @@ __all__ = [
     "missing_cpu_features",
     "open_device",
     "remarks_on",
+    "remarks_on_level",
     "resolve_targets",
     "select",
     "usable_cores",

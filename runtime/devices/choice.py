@@ -1,7 +1,7 @@
 """Choosing a device for a target, and a target for this machine."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ...core.graph import InvalidInput, NoDevice
@@ -73,35 +73,49 @@ def remarks_on(targets: Iterable[Target]) -> list[str]:
     return remarks
 
 
+def remarks_on_level(targets: Sequence[Target]) -> list[str]:
+    """For an artifact that may go to another machine, if its only CPU level was left to this one."""
+    levels = [target for target in targets if target.backend == "cpu"]
+    if levels != [Target("cpu")]:
+        return []
+    own = _resolved(levels[0])
+    oldest = [level for level in CPU_LEVELS if own.chip.startswith(level)][-1]
+    if own.chip == oldest:
+        return []
+    return [
+        f"the artifact needs a CPU of this machine's level, {own}; for older ones too, name several, "
+        f"as in --target {own} --target cpu:{oldest}"
+    ]
+
+
 def device_for(
     targets: Iterable[Target], selector: str | None = None, build: BuildInfo | None = None
 ) -> Device:
     """The best device that runs one of an artifact's targets. Its `target` is that one."""
     wanted, preferred = None if selector is None else select(selector), _preferred()
-    able, reasons = [], []
-    for target in resolve_targets(targets):
+    able, reasons = [], dict[Device | str, str]()
+    for target in sorted(resolve_targets(targets), key=_level):
         backend = target.backend
         candidates = _candidates(backend) if wanted is None else [d for d in wanted if d.backend == backend]
         if not candidates:
-            reasons.append(
+            reasons[backend] = (
                 why_no_device(backend) if wanted is None else f"{selector!r} does not run {target}"
             )
         for device in candidates:
             if build and (exceeded := device.exceeded_limits(build)):
-                reasons.append(f"{device.name} lacks {', '.join(exceeded)}; use another device")
+                reasons[device] = f"{device.name} lacks {', '.join(exceeded)}; use another device"
             elif lacking := device.shortfalls(target, build):
                 subject = "this CPU" if backend == "cpu" else device.name
-                reasons.append(
+                # Of several CPU levels, the lowest is told.
+                reasons[device] = (
                     f"the artifact is for {target}, and {subject} lacks {', '.join(lacking)}; "
-                    f"compile it again with --target {backend}"
+                    f"compile it again with --target {device.target}, on any machine that has the compiler"
                 )
             else:
-                able.append(
-                    (device not in preferred, device.rank(), _level(target), replace(device, target=target))
-                )
+                able.append((device not in preferred, device.rank(), replace(device, target=target)))
     if not able:
-        raise NoDevice("; ".join(reasons))
-    return min(able, key=lambda entry: entry[:3])[3]
+        raise NoDevice("; ".join(reasons.values()))
+    return min(able, key=lambda entry: entry[:2])[2]
 
 
 def _level(target: Target) -> int:

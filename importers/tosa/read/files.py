@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from ....core.graph import InvalidInput, InvalidModel
+from ....core.graph import InvalidInput, InvalidModel, LoadOptions
 from ....core.system.files import read_file
 from ....core.system.limits import FILE_BYTES, TEXT_BYTES
 from .binary import candidate_generations, lacks_only_identifier, read_binary
@@ -66,7 +66,7 @@ def locate(path: Path) -> Path:
     return graphs[0]
 
 
-def readings(path: Path) -> list[Callable[[], Document]]:
+def readings(path: Path, options: LoadOptions) -> list[Callable[[], Document]]:
     """Ways to read the file, the likeliest first. Only a few draft binaries have more than one."""
     path = locate(path)
     format = format_of(path)
@@ -74,7 +74,8 @@ def readings(path: Path) -> list[Callable[[], Document]]:
         from .mlir_source import read_mlir  # It imports the compiler.
 
         # MLIR copies what it parses, so the file's bytes are not kept.
-        return [lambda: read_mlir(read_file(path))]
+        return [lambda: read_mlir(read_file(path), options)]
+    options.chosen_function((), "main")
     content = read_file(path, TEXT_BYTES if format == "json" else FILE_BYTES)
     if format == "binary":
         return [

@@ -9,7 +9,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ....core.graph import DType, InvalidModel, Unsupported
+from ....core.graph import DType, InvalidModel, LoadOptions, Unsupported
 from ....core.graph.errors import blaming
 from ....core.system.limits import NESTING, SUBGRAPH_USES
 from ..rules.operators import SUBGRAPH_KEYS, TYPE_RULES
@@ -32,17 +32,31 @@ _RENAMED_OPS = {
 _DYNAMIC = -(2**63)
 
 
-def to_document(module: ir.Module, is_earlier: bool = False) -> Document:
+def _functions(module: ir.Module) -> dict[str, ir.Operation]:
+    declared = (op.operation for op in module.body.operations if op.operation.name == "func.func")
+    return {op.attributes["sym_name"].value: op for op in declared if len(op.regions[0].blocks)}
+
+
+def entry_function(module: ir.Module, options: LoadOptions) -> ir.Operation:
+    """The one that the user named, or `main`, or the only public one."""
+    functions = _functions(module)
+    public = [name for name, op in functions.items() if not _is_private(op)] or list(functions)
+    default = public[0] if len(public) == 1 and "main" not in functions else "main"
+    name = options.chosen_function(list(functions), default)
+    if name not in functions:
+        hint = "; pick one with --function" if functions else ""
+        raise InvalidModel(
+            f"the module needs one function, or one named 'main'; it has {list(functions)}{hint}"
+        )
+    return functions[name]
+
+
+def to_document(module: ir.Module, entry: str, is_earlier: bool = False) -> Document:
     """`is_earlier` says that the text was respelled by `earlier_mlir`, and so is unchecked."""
-    operations = [op.operation for op in module.body.operations]
-    functions = {op.attributes["sym_name"].value: op for op in operations if op.name == "func.func"}
-    functions = {name: op for name, op in functions.items() if len(op.regions[0].blocks)}
-    entries = {name: op for name, op in functions.items() if not _is_private(op)} or functions
-    if "main" not in functions and len(entries) != 1:
-        raise InvalidModel(f"the module needs one function, or one named 'main'; it has {list(functions)}")
+    functions = _functions(module)
     reader = _Reader(functions)
-    main = reader.function(functions["main"] if "main" in functions else next(iter(entries.values())))
-    for op in operations:
+    main = reader.function(functions[entry])
+    for op in (op.operation for op in module.body.operations):
         if _op_name(op) == "VARIABLE":
             reader.declare_variable(op, main)
     if not is_earlier:

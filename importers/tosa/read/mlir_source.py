@@ -6,12 +6,12 @@ import sys
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
-from ....core.graph import InvalidModel, Unsupported
+from ....core.graph import InvalidModel, LoadOptions, Unsupported
 from ....core.system.processes import tool_sandbox
 from .document import Document
 from .earlier_mlir import respelled
 from .flatc_json import decode_text
-from .mlir_reader import to_document
+from .mlir_reader import entry_function, to_document
 
 # MLIR's parser can crash on a damaged or deeply nested file, so it is tried in another process first.
 _TRY_PARSING = """import sys
@@ -22,25 +22,29 @@ with ir.Context() as context:
     module.operation.get_asm(large_elements_limit=8, enable_debug_info=True)"""
 
 
-def read_mlir(content: bytes) -> Document:
+def read_mlir(content: bytes, options: LoadOptions | None = None) -> Document:
+    """Of `options` it heeds `function`."""
     try:
-        return _read(content)
+        return _read(content, options or LoadOptions())
     except (UnicodeError, RuntimeError) as error:
         # The bindings raise either one for a name that is not UTF-8.
         raise InvalidModel(f"the MLIR is damaged: {error}") from None
 
 
-def _read(content: bytes) -> Document:
+def _read(content: bytes, options: LoadOptions) -> Document:
     with ir.Context() as context:
         context.allow_unregistered_dialects = True
         module, is_earlier = _parse(content if content.startswith(b"ML\xefR") else decode_text(content))
+        entry = entry_function(module, options)
+        # The inliner drops a private function that nothing calls.
+        entry.attributes["sym_visibility"] = ir.StringAttr.get("public")
         functions = [op for op in module.body.operations if op.operation.name == "func.func"]
         if len(functions) > 1 and not is_earlier:
             try:
                 PassManager.parse("builtin.module(inline{default-pipeline=''})").run(module.operation)
             except ir.MLIRError as error:
                 raise Unsupported(f"its functions cannot be inlined: {_first_error(error)}") from None
-        return to_document(module, is_earlier)
+        return to_document(module, entry.attributes["sym_name"].value, is_earlier)
 
 
 def _parse(source: str | bytes) -> tuple[ir.Module, bool]:

@@ -1,0 +1,152 @@
+"""`lowerdeck run` on a folder of inputs: one call for each file."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich.console import Console
+
+from .._data.folders import input_files
+from .._data.tensor_files import write_arrays
+from ..core.graph import Error, InvalidInput, Shape
+from ..core.system.files import make_folder
+from ..runtime.session import instance_of
+from .classes import best_classes, labels_by_output
+from .inputs import ArrayFiles, InputFolder
+from .output import complain, note, preview, print_json, print_table, say
+from .running import Runner
+
+# A model that leaves its shapes open is compiled for each that the files have. So many stay loaded.
+_OPEN_RUNNERS = 4
+
+Hints = Mapping[str | int, Shape]
+
+
+class _BadFile(Exception):
+    """Its argument is the error. Any other would come again for every file, and so ends the command."""
+
+
+class _Calls:
+    def __init__(
+        self,
+        folder: InputFolder,
+        open_runner: Callable[[Hints], Runner],
+        destination: Path | None,
+        labels_file: Path | None,
+    ) -> None:
+        self._folder, self._destination, self._labels_file = folder, destination, labels_file
+        self._open = lru_cache(_OPEN_RUNNERS)(lambda hints: open_runner(dict(hints)))
+        self._sources: dict[str, Path] = {}
+        self.facts: dict[str, Any] = {"target": None, "device": None}
+        self.notes: dict[str, None] = {}
+
+    def call(self, file: Path) -> dict[str, Any]:
+        try:
+            files = self._folder.with_file(file)
+        except Error as error:
+            raise _BadFile(error) from None
+        runner = self._runner(files)
+        self.facts, self.notes = runner.facts, self.notes | dict.fromkeys(runner.notes)
+        try:
+            signature = runner.signature_for(files)
+            results = runner.run(files.arrays(signature.inputs))
+        except Error as error:
+            raise _BadFile(error) from None
+        finally:
+            # No file's results may depend on the files before it.
+            if runner.session and instance_of(runner.session).build.has_variables:
+                runner.session.reset()
+        labels = labels_by_output(signature.outputs, self._labels_file, saw_image=bool(files.conversions))
+        written = self._result_path(file)
+        if written:
+            write_arrays(written, results)
+        return {
+            "path": written and str(written),
+            "classes": best_classes(signature.outputs, results, labels),
+            "previews": {name: preview(array) for name, array in results.items()},
+            "notes": files.conversions,
+        }
+
+    def _runner(self, files: ArrayFiles) -> Runner:
+        try:
+            return self._open(tuple(files.shapes.items()))
+        except InvalidInput as error:
+            # The file is at fault only if its shapes made the difference.
+            try:
+                self._open(())
+            except InvalidInput as without_shapes:
+                if str(without_shapes) == str(error):
+                    raise
+            raise _BadFile(error) from None
+
+    def _result_path(self, file: Path) -> Path | None:
+        if self._destination is None:
+            return None
+        path, first = self._destination / f"{file.stem}.npz", self._sources.setdefault(file.stem, file)
+        if first != file:
+            raise _BadFile(InvalidInput(f"{path} already holds the results of {first.name}; rename one"))
+        make_folder(self._destination)
+        return path
+
+
+def run_folder(
+    folder: InputFolder,
+    open_runner: Callable[[Hints], Runner],
+    model: Path,
+    destination: Path | None,
+    labels_file: Path | None,
+    as_json: bool,
+) -> None:
+    from rich.progress import track
+
+    if destination and destination.exists():
+        if not destination.is_dir():
+            raise InvalidInput(f"-o must name a folder when --inputs does, and {destination} is a file")
+        if destination.samefile(folder.path):
+            raise InvalidInput(f"{destination} holds the inputs; write the results to another folder")
+    files = input_files(folder.path, [model, *folder.others.paths, *filter(None, [labels_file])])
+    calls, records, failures = _Calls(folder, open_runner, destination, labels_file), [], []
+    console, is_hidden = Console(stderr=True), not sys.stderr.isatty()
+    for file in track(files, "running", console=console, transient=True, disable=is_hidden):
+        try:
+            records.append({"file": str(file), **calls.call(file)})
+        except _BadFile as bad:
+            (error,) = bad.args
+            failures.append(error if str(error).startswith(f"{file}") else type(error)(f"{file}: {error}"))
+            records.append({"file": str(file), "error": str(failures[-1])})
+    if as_json:
+        print_json(calls.facts | {"results": records, "notes": list(calls.notes)})
+    else:
+        # The pictures of a folder are all treated much alike.
+        for line in [*calls.notes, *next(filter(None, (record.get("notes") for record in records)), ())]:
+            note(line)
+        _print_results(records)
+        done = len(files) - len(failures)
+        say(
+            f"ran {done} of {len(files)} files"
+            + (f"; the results are in {destination}" if destination and done else "")
+        )
+    for error in failures:
+        complain(error)
+    if failures:
+        raise typer.Exit(max(error.exit_status for error in failures))
+
+
+def _print_results(records: Sequence[Mapping[str, Any]]) -> None:
+    """Each file's best class, or else the start of each output."""
+    has_classes = any(record.get("classes") for record in records)
+    rows: list[tuple[object, ...]] = []
+    for record in records:
+        name = Path(record["file"]).name
+        if "error" in record:
+            rows.append((name, "error"))
+        elif has_classes:
+            for ranking in record["classes"]:
+                best = ranking["top"][0]
+                rows.append((name, ranking["output"], best["index"], best["label"], f"{best['score']:.6g}"))
+        else:
+            rows += [(name, *shown) for shown in record["previews"].items()]
+    print_table(("file", "output", *(("class", "label", "score") if has_classes else ("values",))), rows)

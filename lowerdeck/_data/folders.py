@@ -1,0 +1,24 @@
+"""A folder of inputs, each file of which is one call."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..core.graph import InvalidInput
+
+
+def input_files(folder: Path, others: Iterable[Path] = ()) -> list[Path]:
+    """By name. It leaves out hidden files, folders, and `others`, which the command reads for other ends."""
+    skipped = {path.resolve() for path in others}
+    try:
+        files = [
+            path
+            for path in sorted(folder.iterdir())
+            # A broken link stays, so that it is reported.
+            if not path.name.startswith(".") and (path.is_file() or not path.exists())
+        ]
+    except OSError as error:
+        raise InvalidInput(f"cannot read the folder {folder}: {error.strerror}") from None
+    files = [path for path in files if not (path.exists() and path.resolve() in skipped)]
+    if not files:
+        raise InvalidInput(f"the folder {folder} holds no input files; folders within it are not searched")
+    return files
