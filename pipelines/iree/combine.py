@@ -41,7 +41,7 @@ def _merged(parts: Mapping[Target, ir.Module]) -> ir.Module:
         _selector(name, best_first, main.attributes["function_type"].value)
         for name, main in zip(names, mains)
     )
-    whole = ir.Module.parse("".join([*map(_test, parts), *selectors]))
+    whole = ir.Module.parse("".join([*(_tests(target, best_first) for target in parts), *selectors]))
     symbols = ir.SymbolTable(whole.operation)
     for name, main in zip(names, mains):
         symbols[name].attributes["iree.reflection"] = main.attributes["iree.reflection"]
@@ -61,16 +61,28 @@ def _merged(parts: Mapping[Target, ir.Module]) -> ir.Module:
     return whole
 
 
-def _test(target: Target) -> str:
-    """A function that tells whether the device runs the target."""
-    queries = [("hal.device.id", _DEVICE_IDS[target.backend])]
+def _tests(target: Target, best_first: Sequence[Target]) -> str:
+    """Functions that tell whether the device can load the target's code, and whether it should run it.
+
+    IREE knows a CPU's features only once it has loaded some code, so every level of an architecture loads.
+    """
+    loads, features = [("hal.device.id", _DEVICE_IDS[target.backend])], []
     if target.backend == "cpu":
-        architecture = "arm_64" if target.chip.startswith("aarch64") else "x86_64"
-        features = (name for name in CPU_LEVELS[target.chip] if name not in _IMPLIED_FEATURES)
-        queries.append(("hal.executable.format", f"embedded-elf-{architecture}"))
-        queries += [("hal.cpu", _IREE_FEATURES.get(name, name)) for name in features]
+        loads.append(("hal.executable.format", _code_format(target)))
+        levels = [t for t in best_first if t.backend == "cpu" and _code_format(t) == _code_format(target)]
+        if target != levels[-1]:
+            names = (name for name in CPU_LEVELS[target.chip] if name not in _IMPLIED_FEATURES)
+            features = [("hal.cpu", _IREE_FEATURES.get(name, name)) for name in names]
+    return _all_of(target.symbol("loads"), loads) + _all_of(target.symbol("runs"), loads + features)
+
+
+def _code_format(level: Target) -> str:
+    return "embedded-elf-arm_64" if level.chip.startswith("aarch64") else "embedded-elf-x86_64"
+
+
+def _all_of(name: str, queries: Sequence[tuple[str, str]]) -> str:
     text = f"""
-util.func private @{target.symbol("runs")}() -> i1 {{
+util.func private @{name}() -> i1 {{
   %zero = arith.constant 0 : index
   %device = hal.devices.get %zero : !hal.device
   %all0 = arith.constant true"""
@@ -115,13 +127,13 @@ def _prefix_symbols(part: ir.Module, target: Target) -> None:
 
 
 def _only_on(target: Target, initializer: ir.Operation) -> None:
-    """Initializers load code and upload weights. Those of a target that the device lacks must not run."""
+    """Initializers load code and upload weights. Those of another kind of device must not run."""
     blocks = initializer.regions[0].blocks
     start, skip = blocks[0], blocks.append()
     with ir.InsertionPoint(skip):
         create("util.return")
     with ir.InsertionPoint(start.create_before()):
         truth = ir.IntegerType.get_signless(1)
-        runs = create("util.call", results=[truth], callee=ir.FlatSymbolRefAttr.get(target.symbol("runs")))
+        loads = create("util.call", results=[truth], callee=ir.FlatSymbolRefAttr.get(target.symbol("loads")))
         segments = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0, 0])}
-        ir.Operation.create("cf.cond_br", [], [runs.result], segments, [start, skip])
+        ir.Operation.create("cf.cond_br", [], [loads.result], segments, [start, skip])
