@@ -97,13 +97,14 @@ class Picture:
     path: Path
 
     def resizing(self, spec: TensorSpec) -> float:
-        """How far the input's size is from its own; 0 if they are the same."""
+        """How far the input's size and proportions are from its own; 0 if they are the same."""
         if (frame := _frame(spec)) is None:
             return math.inf
         with blaming(self.path), _opened(self.path) as image:
             is_turned = image.getexif().get(_ORIENTATION, 1) in _QUARTER_TURNS
             width, height = image.size[::-1] if is_turned else image.size
-        return abs(math.log(frame.width / width)) + abs(math.log(frame.height / height))
+        across, down = math.log(frame.width / width), math.log(frame.height / height)
+        return abs(across) + abs(down) + abs(across - down)
 
     def as_input(self, spec: TensorSpec) -> tuple[np.ndarray, str]:
         """The array, and a line on all that was done to the picture."""

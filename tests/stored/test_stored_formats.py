@@ -65,3 +65,12 @@ def test_a_bundles_candidates_are_timed(folder, tmp_path, capsys, monkeypatch):
     file = tmp_path / "tuning.json"
     assert command(capsys, monkeypatch, "tune", folder / "bundle", "--seconds=0", "-o", file).status == 0
     assert len(read_tuning(file).tiles) == 1
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("format_*/shapes_and_levels.vmfb")))
+def test_an_artifact_of_several_shapes_and_levels_runs(file):
+    session = lowerdeck.Session(file)
+    for shape in ((1, 8, 8, 3), (2, 4, 6, 3)):
+        model = lowerdeck.load(EXAMPLES / "quantised_conv.json", {"image": shape})
+        inputs = random_inputs(model.inputs)
+        assert_same(session.run(inputs), model.evaluate(inputs))
