@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ._data.tuning_file import read_tuning
 from ._model import Model, needing_compiler
@@ -33,10 +33,12 @@ def compile(
     `precision="reduced"` lets tensor cores round the factors of f32 products to TF32. `tuning` is a file that
     `lowerdeck tune` wrote.
     """
-    models = list(model) if isinstance(model, list | tuple) and model else [model]
+    models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+    if not models:
+        raise InvalidInput("compile takes one or more models, not an empty list")
     for each in models:
         if not isinstance(each, Model):
-            given = "an empty list" if each is model and model in ([], ()) else type(each).__name__
+            given = type(each).__name__
             raise InvalidInput(f"compile takes what lowerdeck.load returns, or a list of those, not {given}")
     names = target if isinstance(target, list | tuple) else [target]
     targets, options = parse_targets(map(str, names)), CompileOptions(kernels=kernels, precision=precision)

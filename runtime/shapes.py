@@ -24,9 +24,8 @@ class ShapeTable:
         except (LookupError, AttributeError, TypeError):
             return self._nearest(inputs)
 
-    def fitting(self, inputs: Mapping[str, Any]) -> list[int]:
-        """The entries that take these of their inputs. Failing any, those that differ by axes of size 1."""
-        given = _shapes_of(inputs)
+    def fitting(self, given: Mapping[str, Shape]) -> list[int]:
+        """The entries whose inputs have these shapes. Failing any, those that differ by axes of size 1."""
 
         def alike(form: Callable[[Shape], Shape]) -> list[int]:
             return [
@@ -41,7 +40,7 @@ class ShapeTable:
         if not isinstance(inputs, Mapping) or not set(inputs) <= set(self._names):
             # Any entry will refuse these, and say why.
             return 0
-        given, fitting = _shapes_of(inputs), self.fitting(inputs)
+        fitting = self.fitting(given := _shapes_of(inputs))
         is_whole = all(spec.optional or spec.name in given for spec in self._signatures[0].inputs)
         if len(fitting) == 1 or (fitting and not is_whole):
             return fitting[0]

@@ -33,7 +33,10 @@ class Runner:
     @property
     def facts(self) -> dict[str, str | None]:
         session = self.session
-        return {"target": session.target if session else ORACLE, "device": session and session.device}
+        return {
+            "target": session.target if session else ORACLE,
+            "device": session.device if session else None,
+        }
 
     @property
     def notes(self) -> list[str]:
@@ -47,11 +50,10 @@ class Runner:
         given = files.by_name(self.signatures[0].inputs)
         arrays = {name: array for name, array in given.items() if isinstance(array, np.ndarray)}
         table = ShapeTable(self.signatures)
-        if len(arrays) == len(given) or not table.fitting(arrays):
+        fitting = table.fitting({name: array.shape for name, array in arrays.items()})
+        if len(arrays) == len(given) or not fitting:
             return self.signatures[table.position(arrays)]
-        return min(
-            (self.signatures[at] for at in table.fitting(arrays)), key=lambda s: files.resizing(s.inputs)
-        )
+        return min((self.signatures[at] for at in fitting), key=lambda s: files.resizing(s.inputs))
 
     def run(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         if self.session:
@@ -106,15 +108,15 @@ def _open_artifact(
     if named and target == named.name:
         artifact = only_for(artifact, named)
     picked = [signature for load in loads for signature in _with_shapes(path, signatures, load)]
-    session = Session(artifact, threads, device=device or (named and named.backend))
+    session = Session(artifact, threads, device=device or (named.backend if named else None))
     return Runner(picked, session, tells_device=len(targets) > 1 or not instance_of(session).on_host)
 
 
 def _with_shapes(path: Path, signatures: Sequence[Signature], load: LoadOptions) -> list[Signature]:
-    wanted = load.input_shapes.items()
-    fitting = [s for s in signatures if wanted <= {spec.name: spec.shape for spec in s.inputs}.items()]
-    if not fitting:
-        asked = ", ".join(f"{name!r} {list(shape)}" for name, shape in wanted)
+    wanted, names = load.input_shapes, {spec.name for spec in signatures[0].inputs}
+    fitting = [signatures[at] for at in ShapeTable(signatures).fitting(wanted)]
+    if not fitting or not names.issuperset(wanted):
+        asked = ", ".join(f"{name!r} {list(shape)}" for name, shape in wanted.items())
         raise InvalidInput(
             f"{path} is compiled for {'; or '.join(map(describe_shapes, signatures))}, not {asked}"
         )

@@ -81,6 +81,8 @@ def _of_every_width(kernel: str, work: Work) -> list[Tile]:
     steps = {
         (pixels, vectors): blocks(vectors) * ceil_div(area, pixels) * cycles
         for pixels, vectors, cycles in _register_tiles(problem, min(area, max(best.pixels, _MOST_ADDRESSES)))
+        # One pixel at a time would fetch the weights again for each, which takes twice as long.
+        if pixels > 1 or best.pixels == 1
     }
     workgroups, tiles = ceil_div(blocks(best.vectors), best.blocks_each), [best]
     for width in sorted({vectors for _, vectors in steps} - {best.vectors}):

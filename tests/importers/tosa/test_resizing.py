@@ -24,7 +24,7 @@ def graph_of(shape, body):
 
 
 def classifier(g, x):
-    """A strided layer behind a slice, a mean over the picture, and a dense layer, as converters write them."""
+    """A strided layer behind a slice, a mean and a dense layer, as converters write them."""
     _, height, width, channels = g.types[x].shape
     x = g.op("SLICE", x, [0, 0, 0, 0], [1, height - 1, width - 1, channels])
     x = convolve_like_a_network(g, convolve_like_a_network(g, x, 4, stride=2), None, 3)
