@@ -118,11 +118,16 @@ def test_the_cache_tells_the_later_shapes_apart():
         assert_same(lowerdeck.Session(lowerdeck.compile([first, model])).run(inputs), model.evaluate(inputs))
 
 
-def network(size, dtype, taps=1, channels=192, layers=3):
+def network(size, dtype, taps=1, channels=192, layers=3, offsets=False):
     graph = RandomGraph(0)
     x = graph.input((1, size, size, channels), dtype, "x")
     for _ in range(layers):
         x = convolve_like_a_network(graph, x, channels, taps)
+        if offsets:
+            # A constant that depends on the shape, in the same kernel as the weights.
+            x = graph.op(
+                "ADD", x, np.full((1, 1, 1, channels), size, np.float32) + np.arange(channels, dtype="f4")
+            )
     graph.output(graph.op("IDENTITY", x, name="y"))
     return graph.model()
 
@@ -160,5 +165,5 @@ def test_stages_that_go_by_bands_keep_the_packing(monkeypatch):
 @slow
 @pytest.mark.parametrize(("target", "kernels"), [("cpu", False), ("cuda:sm_80", True)])
 def test_weights_are_stored_once_on_other_paths(target, kernels):
-    models = [network(size, "f32", channels=320) for size in (1, 3, 12)]
+    models = [network(size, "f32", channels=320, offsets=True) for size in (1, 3, 12)]
     assert_stored_once(models, target, kernels, runs=target == "cpu")
