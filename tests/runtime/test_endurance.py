@@ -45,6 +45,7 @@ def test_memory_is_flat_over_100_000_calls(doubling):
             session.run(inputs)
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    before = resident_after(2000)
+    # The allocator may first go round the free memory that earlier threads left, and touch a megabyte of it.
+    before = resident_after(30_000)
     # The smallest allocation, leaked in every call, would come to more.
     assert resident_after(100_000) - before < 1 << 20
