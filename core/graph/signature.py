@@ -38,6 +38,8 @@ class TensorSpec:
     # Random values may not repeat along the last axis (the indices of a scatter).
     distinct: bool = False
     default: float = 0
+    # A second name that it answers to: the one that a TFLite signature gives it.
+    alias: str | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -1,14 +1,20 @@
-"""Reads TFLite models. Arm's converter turns them into TOSA, which the TOSA importer then reads."""
+"""Reads TFLite models. Arm's converter turns most ops into TOSA, and `rules/` the rest.
 
-from dataclasses import replace
+    file ─▶ read ─▶ shapes and folding, by LiteRT ─▶ rewrites ─▶ converter and rules ─▶ Graph
+
+The parts that need the `tflite` extra are imported on first use.
+"""
+
+import importlib.util
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ...core.graph import LoadOptions, Survey
+from ...core.graph import LoadOptions, Survey, Unsupported
 from ...core.system.files import read_file
-from .. import tosa
 from ..tosa.read import files
-from ..tosa.read.document import Document
-from .converter import convert
+
+if TYPE_CHECKING:
+    from .loading import Imported
 
 
 def recognises(path: Path) -> bool:
@@ -17,18 +23,23 @@ def recognises(path: Path) -> bool:
     return [files.format_of(graph) for graph in graphs] == ["tflite"]
 
 
-def load(path: Path, options: LoadOptions) -> tosa.Assembled:
-    return tosa.load_document(_document(path), options)
+def load(path: Path, options: LoadOptions) -> "Imported":
+    content = _content(path)
+    from .loading import load_content
+
+    return load_content(content, options)
 
 
 def survey(path: Path, options: LoadOptions) -> Survey:
-    return tosa.survey_document(_document(path), options)
+    content = _content(path)
+    from .loading import survey_content
+
+    return survey_content(content, options)
 
 
-def _document(path: Path) -> Document:
-    from ..tosa.read.mlir_source import read_mlir  # It imports the compiler.
-
-    path = files.locate(path)
-    # The converter reads the file itself. This holds it to the size limit, and marks it as an input.
-    read_file(path)
-    return replace(read_mlir(convert(path)), format="TFLite")
+def _content(path: Path) -> bytes:
+    if not all(map(importlib.util.find_spec, ("tosa_converter_for_tflite", "ai_edge_litert"))):
+        raise Unsupported(
+            "reading TFLite needs Arm's converter and LiteRT: pip install tosa-converter-for-tflite ai-edge-litert"
+        )
+    return read_file(files.locate(path))

@@ -1,33 +1,92 @@
-"""Runs Arm's `tosa-converter-for-tflite`, and explains its failures."""
+"""Runs Arm's `tosa-converter-for-tflite` on the ops that it is trusted with, and explains its failures."""
 
-import importlib.util
 import re
 import sys
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ...core.graph import InvalidModel, Unsupported
+from ...core.graph import Graph, InvalidModel, Unsupported
 from ...core.system.processes import tool_sandbox
+from ..tosa.assemble import assemble
+from ..tosa.read.mlir_source import read_mlir
+from ..tosa.statistics import unsupported_parts
+from .file.model import Operator, Subgraph, Tensor
+from .file.write import write
 
-# TensorFlow brings its own LLVM and can abort, so it gets a process of its own.
-_CONVERT = """import sys, tosa_converter_for_tflite as converter
-converter.tflite_flatbuffer_to_tosa_mlir(sys.argv[1], sys.argv[2])"""
+# TensorFlow brings its own LLVM and can abort, so it gets a process of its own. IREE cannot read all of its
+# bytecode, but reads its text.
+_CONVERT = """import sys, tosa_converter_for_tflite as c
+text, locations = c.TosaConverterOutputFormat.Text, c.TosaConverterDebugInfo.Enable
+c.tflite_flatbuffer_to_tosa_mlir(sys.argv[1], sys.argv[2], text, locations)"""
+# The converter splits names at commas, and quotes them in its messages, so it sees tensors by number.
+_LABEL = re.compile(r"\btensor_\d+_")
 
 
-def convert(path: Path) -> bytes:
-    """The model as MLIR bytecode in the `tosa` dialect."""
-    if importlib.util.find_spec("tosa_converter_for_tflite") is None:
-        raise Unsupported("reading TFLite needs Arm's converter: pip install tosa-converter-for-tflite")
+@dataclass(frozen=True)
+class Converted:
+    graph: Graph
+    # The graph's names for the file's tensors.
+    inputs: dict[str, Tensor]
+    outputs: dict[Tensor, str]
+
+
+def convert(operators: Sequence[Operator]) -> Converted:
+    """The ops need not be connected. What they take from others is an input, and all they give an output."""
+    results = dict.fromkeys(tensor for op in operators for tensor in op.outputs)
+    operands = dict.fromkeys(tensor for op in operators for tensor in op.operands)
+    part = Subgraph(
+        [tensor for tensor in operands if tensor not in results and tensor.value is None],
+        list(results),
+        list(operators),
+    )
+    labels = {tensor: f"tensor_{number}_" for number, tensor in enumerate(part.tensors())}
+    culprits = {labels[tensor]: _described(op) for op in operators for tensor in op.outputs}
+    culprits = {label: f"tensor {tensor.name!r}" for tensor, label in labels.items()} | culprits
+    text = _as_mlir(write(part, labels), culprits)
+    if left := _left_over(text, culprits):
+        raise Unsupported("; ".join(f"the TFLite converter has no TOSA form for {op}" for op in left))
+    try:
+        document = read_mlir(text)
+        if unsupported := unsupported_parts(document):
+            raise Unsupported("; ".join(unsupported))
+        graph = assemble(document, {name: t.shape for name, t in zip(document.main.inputs, part.inputs)})
+    except (InvalidModel, Unsupported) as error:
+        raise Unsupported(f"the TFLite converter's TOSA is unusable: {_named(str(error), culprits)}") from None
+    inputs, outputs = dict(zip(graph.inputs, part.inputs)), dict(zip(part.outputs, graph.outputs))
+    return Converted(graph, inputs, outputs)
+
+
+def _described(op: Operator) -> str:
+    return f"{op} of {', '.join(dict.fromkeys(tensor.stored_type.lower() for tensor in op.operands))}"
+
+
+def _named(message: str, culprits: dict[str, str]) -> str:
+    return re.sub(rf"'?({_LABEL.pattern})[.\d]*'?", lambda label: f"[{culprits[label[1]]}]", message)
+
+
+def _as_mlir(content: bytes, culprits: dict[str, str]) -> bytes:
     with tool_sandbox() as sandbox:
-        bytecode = sandbox.folder / "model.mlirbc"
-        command = [sys.executable, "-P", "-c", _CONVERT, str(path.resolve()), str(bytecode)]
+        source, result = sandbox.folder / "model.tflite", sandbox.folder / "model.mlir"
+        source.write_bytes(content)
+        command = [sys.executable, "-P", "-c", _CONVERT, str(source), str(result)]
         done = sandbox.run("the TFLite converter", command)
-        if done.returncode or not bytecode.exists():
-            output = done.stderr.decode(errors="replace")
-            missing = sorted(set(re.findall(r"\btfl\.[a-z]\w*", output)))
-            if missing:
-                raise Unsupported(f"the TFLite converter has no TOSA form for {', '.join(missing)}")
-            cause = (
-                "".join(output.strip().splitlines()[-1:])[:300] or f"it ended with status {done.returncode}"
-            )
-            raise InvalidModel(f"the TFLite converter cannot read it: {cause}")
-        return bytecode.read_bytes()
+        if not done.returncode and result.exists():
+            return result.read_bytes()
+    lines = done.stderr.decode(errors="replace").strip().splitlines()
+    # Python's traceback comes last, and says only that the conversion failed.
+    line = next((line for line in lines if "error: " in line), "".join(lines[-1:]))
+    place, _, reason = line.rpartition("error: ")
+    label = _LABEL.search(place)
+    subject = culprits[label[0]] if label else "the model"
+    reason = _named(reason[:400], culprits) or f"it ended with status {done.returncode}"
+    raise Unsupported(f"the TFLite converter fails on {subject}: {reason}")
+
+
+def _left_over(text: bytes, culprits: dict[str, str]) -> list[str]:
+    """The first of each kind of op that the converter passed through as it was."""
+    places = dict(re.findall(rb'^(#loc\d*) = loc\("(tensor_\d+_)', text, re.M))
+    left: dict[bytes, str] = {}
+    for op, place in re.findall(rb'^ *(?:%\S+ = )?"?((?:tfl?|quant\w*)\.\w+).*loc\((#loc\d*)\)$', text, re.M):
+        if op != b"tfl.no_value":
+            left.setdefault(op, culprits.get(places.get(place, b"").decode(), op.decode()))
+    return list(dict.fromkeys(left.values()))

@@ -17,6 +17,7 @@ from ..writer.module import (
     new_module,
     tensor_type,
 )
+from .composites import COMPOSITES, emit_composite
 from .rules.operators import SUBGRAPH_KEYS
 
 _FLAG = TensorType((), DType.BOOL)
@@ -77,6 +78,8 @@ def _emit_graph(graph: Graph, arguments: Sequence[ir.Value]) -> list[ir.Value]:
 
 
 def _emit_node(node: Node, graph: Graph, operands: list[ir.Value]) -> Sequence[ir.Value]:
+    if node.op in COMPOSITES:
+        return emit_composite(node.op, operands, **node.attributes)
     results = [tensor_type(graph.types[name]) for name in node.outputs]
     name = f"tosa.{node.op.lower()}"
     if node.op not in SUBGRAPH_KEYS:

@@ -12,7 +12,7 @@ from ...core.graph import Graph, Node, UndefinedResult
 from ...core.graph.errors import blaming
 from ...core.system.limits import LOOP_ITERATIONS
 from ..jitter import Jitter
-from . import elementwise, movement, quantised, reductions, windows
+from . import composites, elementwise, movement, quantised, reductions, windows
 from .numbers import Types, narrowed, widened
 from .roundoff import Application, effect, jittered
 
@@ -81,6 +81,9 @@ def _apply(node: Node, graph: Graph, operands: list[np.ndarray], call: _Call) ->
     if node.op == "VARIABLE_WRITE":
         call.variables[attributes["name"]] = operands[0].copy()
         return []
+    if node.op in composites.OPERATORS:
+        wide = composites.OPERATORS[node.op](*map(widened, operands), jitter=call.jitter, **attributes)
+        return [narrowed(result, graph.types[name]) for result, name in zip(wide, node.outputs)]
     out = graph.types[node.outputs[0]]
     source = graph.types[node.inputs[0]].dtype
     op = Application(ARITHMETIC[node.op], list(map(widened, operands)), Types(source, out), attributes)

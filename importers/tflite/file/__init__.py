@@ -1,0 +1,1 @@
+"""The TFLite flatbuffer, read and written with LiteRT's schema classes."""

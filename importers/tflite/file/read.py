@@ -1,0 +1,154 @@
+"""A TFLite flatbuffer to its functions."""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from ....core.graph import InvalidModel, Unsupported
+from ....core.graph.errors import blaming
+from ....core.system.limits import ELEMENTS, RANK
+from .model import NUMPY_TYPES, Function, Operator, Quantisation, Subgraph, Tensor
+from .sparse import densified
+
+
+def _names(enum: type) -> dict[int, str]:
+    return {number: name for name, number in vars(enum).items() if not name.startswith("_")}
+
+
+_OPS, _TYPES = _names(schema.BuiltinOperator), _names(schema.TensorType)
+# What the schema's classes, which check nothing, raise on a damaged file.
+_DAMAGE = (struct.error, LookupError, TypeError, ValueError, OverflowError, AttributeError)
+
+
+@dataclass(frozen=True)
+class File:
+    version: int
+    signatures: dict[str, Function]
+    # What LiteRT runs where no signature is named.
+    default: Function
+
+
+def read(content: bytes) -> File:
+    try:
+        return _file(schema.ModelT.InitFromPackedBuf(content, 0), content)
+    except _DAMAGE as error:
+        raise InvalidModel(f"the TFLite file is damaged or cut short ({error})") from None
+
+
+def _file(model: Any, content: bytes) -> File:
+    if not model.subgraphs:
+        raise InvalidModel("the TFLite file holds no graph")
+    graphs = [Subgraph([], [], []) for _ in model.subgraphs]
+    tables = []
+    for graph, stored in zip(graphs, model.subgraphs):
+        boundary = _ints(stored.inputs) + _ints(stored.outputs)
+        names = _unique_names([_text(tensor.name) for tensor in stored.tensors or ()], boundary)
+        tensors = [_tensor(name, tensor, model, content) for name, tensor in zip(names, stored.tensors or ())]
+        graph.inputs, graph.outputs = _picked(tensors, stored.inputs), _picked(tensors, stored.outputs)
+        graph.operators = [_operator(op, model, tensors, graphs) for op in stored.operators or ()]
+        tables.append(tensors)
+    signatures = {}
+    for signature in model.signatureDefs or ():
+        index = signature.subgraphIndex
+        inputs, outputs = (
+            {tables[index][entry.tensorIndex].name: _text(entry.name) for entry in side or ()}
+            for side in (signature.inputs, signature.outputs)
+        )
+        signatures[_text(signature.signatureKey)] = Function(graphs[index], index, tables[index], inputs, outputs)
+    first = (function for function in signatures.values() if not function.index)
+    return File(model.version, signatures, next(first, Function(graphs[0], 0, tables[0])))
+
+
+def _text(stored: bytes | None) -> str:
+    return (stored or b"").decode(errors="backslashreplace")
+
+
+def _ints(vector: Any) -> list[int]:
+    return [] if vector is None else [int(number) for number in vector]
+
+
+def _picked(tensors: list[Tensor], indices: Any) -> list[Tensor]:
+    if min(_ints(indices), default=0) < 0:
+        raise IndexError("a tensor's index is negative")
+    return [tensors[index] for index in _ints(indices)]
+
+
+def _unique_names(stored: list[str], boundary: list[int]) -> list[str]:
+    """Files may repeat a name, or have none. Inputs and outputs have the first claim."""
+    names: dict[int, str] = {}
+    taken: set[str] = set()
+    for index in dict.fromkeys([*boundary, *range(len(stored))]):
+        name = stored[index] or f"tensor{index}"
+        while name in taken:
+            name = f"{name}.{index}"
+        names[index] = name
+        taken.add(name)
+    return [names[index] for index in range(len(stored))]
+
+
+def _tensor(name: str, stored: Any, model: Any, content: bytes) -> Tensor:
+    with blaming(f"tensor {name!r}"):
+        shape = tuple(_ints(stored.shape))
+        RANK.check(len(shape), "its rank")
+        ELEMENTS.check(math.prod(shape), f"its shape {list(shape)}")
+        tensor = Tensor(name, _TYPES.get(stored.type, f"type {stored.type}"), shape)
+        tensor.is_variable = bool(stored.isVariable)
+        tensor.open_axes = tuple(axis for axis, size in enumerate(_ints(stored.shapeSignature)) if size < 0)
+        if "INT" in tensor.type:
+            tensor.quantisation = _quantisation(stored.quantization)
+        if getattr(stored, "externalBuffer", 0):
+            raise Unsupported("its data are in another file")
+        data = _data(model.buffers[stored.buffer], content) if stored.buffer else b""
+        if tensor.type in NUMPY_TYPES and (len(data) or stored.sparsity):
+            tensor.value = _value(tensor, np.frombuffer(data, np.uint8), stored.sparsity)
+        elif tensor.type in NUMPY_TYPES and 0 in shape:
+            tensor.value = np.zeros(shape, NUMPY_TYPES[tensor.type])
+        return tensor
+
+
+def _quantisation(stored: Any) -> Quantisation | None:
+    if stored and stored.detailsType:
+        raise Unsupported("it is quantised in blocks, or by a custom scheme")
+    if not stored or stored.scale is None or not len(stored.scale):
+        return None
+    return Quantisation.of(stored.scale, _ints(stored.zeroPoint) or 0, stored.quantizedDimension)
+
+
+def _data(buffer: Any, content: bytes) -> Any:
+    """Large files keep their data behind the flatbuffer. An offset of 1 is a placeholder."""
+    if buffer.offset > 1:
+        return memoryview(content)[buffer.offset : buffer.offset + buffer.size]
+    return b"" if buffer.data is None else buffer.data
+
+
+def _value(tensor: Tensor, data: np.ndarray, sparsity: Any) -> np.ndarray:
+    count = math.prod(tensor.shape)
+    if tensor.type == "INT4":
+        data = np.stack([(data << 4).view(np.int8) >> 4, data.view(np.int8) >> 4], axis=1).reshape(-1)
+    elements = data != 0 if tensor.type == "BOOL" else data.view(NUMPY_TYPES[tensor.type])
+    if sparsity:
+        return densified(elements, tensor.shape, sparsity)
+    if len(elements) < count:
+        raise InvalidModel(f"its shape {list(tensor.shape)} takes {count} values, but {len(elements)} are stored")
+    return elements[:count].reshape(tensor.shape)
+
+
+def _operator(stored: Any, model: Any, tensors: list[Tensor], graphs: list[Subgraph]) -> Operator:
+    code = model.operatorCodes[stored.opcodeIndex]
+    number = max(code.builtinCode, code.deprecatedBuiltinCode)
+    inputs = [None if index == -1 else tensors[index] for index in _ints(stored.inputs)]
+    op = Operator(_OPS.get(number, f"builtin {number}"), inputs, _picked(tensors, stored.outputs))
+    op.version, op.intermediates = code.version, _picked(tensors, stored.intermediates)
+    if op.op == "CUSTOM":
+        op.op = _text(code.customCode)
+        op.custom_options = b"" if stored.customOptions is None else bytes(stored.customOptions)
+    if options := stored.builtinOptions or stored.builtinOptions2:
+        op.table = type(options).__name__.removesuffix("T")
+        op.options = {
+            key: graphs[value] if key.endswith("SubgraphIndex") else value for key, value in vars(options).items()
+        }
+    return op

@@ -1,0 +1,238 @@
+"""A file's subgraphs to one Graph. Ops with a rule here are written directly, between the converter's."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ...core.graph import DType, Graph, InvalidModel, Unsupported, Variable
+from ...core.graph.errors import blaming
+from ...core.system.limits import NESTING, SUBGRAPH_USES
+from .builder import Builder, Value
+from .converter import Converted, convert
+from .file.model import Operator, Subgraph, Tensor
+from .rules import is_converted, rule_for
+from .rules.quantised import flipped
+from .rules.recurrent import declare_state
+from .dtypes import DTYPES, dtype_of, type_of
+
+# The value of a resource tensor is its variable's name.
+Held = Any
+
+
+def lower(main: Subgraph, names: Sequence[str]) -> Graph:
+    """The graph has every tensor of `main` under its own name, and is yet to be cut to what its outputs need."""
+    g = Builder(names)
+    arguments = []
+    for tensor in main.inputs:
+        g.source, argument = tensor.name, g.named(tensor.name, type_of(tensor))
+        arguments.append(flipped(argument, to_unsigned=False) if tensor.was_unsigned else argument)
+    frame = _Frame(_Lowering(g), main, 0)
+    frame.run(arguments)
+    renames: dict[str, str] = {}
+    produced = {name for node in g.nodes for name in node.outputs}
+    stored = set(names)
+    for tensor in dict.fromkeys([*main.outputs, *frame.values]):
+        is_named = tensor.name in stored and tensor.type in DTYPES and 0 not in tensor.shape
+        if tensor in main.outputs or (is_named and tensor.value is None):
+            if tensor in main.inputs:
+                continue
+            g.source, value = tensor.name, frame.value(tensor)
+            if tensor.was_unsigned:
+                value = flipped(value, to_unsigned=True)
+            elif value.name in renames or value.name not in produced:
+                value = g.op("IDENTITY", value)
+            renames[value.name] = tensor.name
+
+    def renamed(names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(renames.get(name, name) for name in names)
+
+    return Graph(
+        tuple(replace(node, inputs=renamed(node.inputs), outputs=renamed(node.outputs)) for node in g.nodes),
+        tuple(tensor.name for tensor in main.inputs),
+        tuple(dict.fromkeys(tensor.name for tensor in main.outputs)),
+        {renames.get(name, name): tensor_type for name, tensor_type in g.types.items()},
+        g.constants,
+        g.variables,
+    )
+
+
+class _Lowering:
+    """What the subgraphs of one file share."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.uses: dict[Subgraph, int] = {}
+        self._converted: dict[Subgraph, Converted | None] = {}
+
+    def converted(self, graph: Subgraph) -> Converted | None:
+        if graph not in self._converted:
+            operators = list(filter(is_converted, graph.operators))
+            self._converted[graph] = convert(operators) if operators else None
+        return self._converted[graph]
+
+
+class _Frame:
+    """One use of a subgraph."""
+
+    def __init__(self, lowering: _Lowering, graph: Subgraph, depth: int) -> None:
+        NESTING.check(depth, "the nesting of subgraphs")
+        lowering.uses[graph] = lowering.uses.get(graph, 0) + 1
+        SUBGRAPH_USES.check(lowering.uses[graph], "a subgraph")
+        self.g, self.values = lowering.builder, dict[Tensor, Held]()
+        self._lowering, self._graph, self._depth = lowering, graph, depth
+        self._converted = lowering.converted(graph)
+        nodes = self._converted.graph.nodes if self._converted else ()
+        self._producers = {name: at for at, node in enumerate(nodes) for name in node.outputs}
+        # The converted graph's tensors that have been copied so far.
+        self._copies: dict[str, Value] = {}
+
+    def run(self, arguments: Sequence[Held]) -> list[Held]:
+        self.values |= dict(zip(self._graph.inputs, arguments))
+        for op in self._graph.operators:
+            if op.outputs and all(0 in t.shape and t.type != "RESOURCE" for t in op.outputs):
+                continue
+            with blaming(op):
+                self.g.source = op.name
+                self.values |= dict(zip(op.outputs, self._results(op)))
+        return [self.value(tensor) for tensor in self._graph.outputs]
+
+    def call(self, graph: Subgraph, *arguments: Held) -> list[Held]:
+        source = self.g.source
+        results = _Frame(self._lowering, graph, self._depth + 1).run(arguments)
+        self.g.source = source
+        return results
+
+    def value(self, tensor: Tensor) -> Held:
+        if tensor.is_variable:
+            return self.g.read(declare_state(self.g, tensor))
+        if tensor not in self.values:
+            if tensor.value is None:
+                raise InvalidModel(f"tensor {tensor.name!r} has no data, and no op before it gives it")
+            self.values[tensor] = self.g.constant(tensor.value, dtype_of(tensor))
+        return self.values[tensor]
+
+    def _results(self, op: Operator) -> Sequence[Held]:
+        if is_converted(op):
+            return [self._copied(tensor) for tensor in op.outputs]
+        # A tensor without elements stands for one that is left out, or is the shape of a scalar.
+        operands = [self.value(t) if t and (0 not in t.shape or t.type == "RESOURCE") else None for t in op.inputs]
+        if op.op in STRUCTURAL_OPS:
+            return STRUCTURAL_OPS[op.op](self, op, *operands)
+        results = rule_for(op)(self.g, op, *operands)
+        results = [results] if isinstance(results, Value) else results
+        return [_checked(value, tensor) for value, tensor in zip(results, op.outputs, strict=True)]
+
+    def _copied(self, tensor: Tensor) -> Value:
+        """Adds the converted nodes that `tensor` needs."""
+        assert self._converted
+        graph, wanted = self._converted.graph, self._converted.outputs[tensor]
+        pending, needed = [wanted], set()
+        while pending:
+            name = pending.pop()
+            if name in self._producers and name not in self._copies and self._producers[name] not in needed:
+                needed.add(self._producers[name])
+                pending += graph.nodes[self._producers[name]].inputs
+        for node in (graph.nodes[at] for at in sorted(needed)):
+            operands = list(map(self._copy, node.inputs))
+            if node.op != "IDENTITY":
+                results = [graph.types[name] for name in node.outputs]
+                operands = self.g.node(node.op, operands, results, node.attributes)
+            self._copies |= dict(zip(node.outputs, operands))
+        return _checked(self._copy(wanted), tensor)
+
+    def _copy(self, name: str) -> Value:
+        assert self._converted
+        graph, inputs = self._converted.graph, self._converted.inputs
+        if name in inputs:
+            return _checked(self.value(inputs[name]), inputs[name])
+        if name not in self._copies:
+            self._copies[name] = self.g.constant(graph.constants[name], graph.types[name].dtype)
+        return self._copies[name]
+
+
+def _checked(value: Value, tensor: Tensor) -> Value:
+    if value.type != type_of(tensor):
+        raise Unsupported(f"tensor {tensor.name!r} works out as {value.type}, but LiteRT has {type_of(tensor)}")
+    return value
+
+
+def _if(frame: _Frame, op: Operator, condition: Value, *operands: Held) -> list[Held]:
+    then, otherwise = (partial(frame.call, op[f"{side}SubgraphIndex"], *operands) for side in ("then", "else"))
+    return frame.g.branch(condition, _of_tensors(then), _of_tensors(otherwise))
+
+
+def _of_tensors(body: Callable[[], list[Held]]) -> Callable[[], list[Value]]:
+    def checked() -> list[Value]:
+        results = body()
+        if not all(isinstance(result, Value) for result in results):
+            raise Unsupported("a branch gives a resource")
+        return results
+
+    return checked
+
+
+def _while(frame: _Frame, op: Operator, *operands: Held) -> list[Held]:
+    """Resources pass around the loop, which carries only tensors."""
+
+    def merged(tensors: Sequence[Value]) -> list[Held]:
+        rest = iter(tensors)
+        return [next(rest) if isinstance(operand, Value) else operand for operand in operands]
+
+    def body(*tensors: Value) -> list[Value]:
+        results = frame.call(op["bodySubgraphIndex"], *merged(tensors))
+        if any(result != operand for result, operand in zip(results, operands) if isinstance(operand, str)):
+            raise Unsupported("its body exchanges resources")
+        return [result for result in results if isinstance(result, Value)]
+
+    if None in operands:
+        raise Unsupported("it carries a tensor without elements")
+    start = [operand for operand in operands if isinstance(operand, Value)]
+    return merged(frame.g.loop(start, lambda *xs: frame.call(op["condSubgraphIndex"], *merged(xs)), body))
+
+
+def _call_once(frame: _Frame, op: Operator) -> list[Held]:
+    """Constants that it assigns become initial values. Anything else runs in the first call."""
+    g, init = frame.g, op["initSubgraphIndex"]
+    handles = {inner.outputs[0]: _handle(frame, inner)[0] for inner in init.operators if inner.op == "VAR_HANDLE"}
+    rest = [inner for inner in init.operators if inner.op != "VAR_HANDLE"]
+    if all(
+        inner.op == "ASSIGN_VARIABLE"
+        and inner.inputs[1].value is not None
+        and handles.get(inner.inputs[0]) not in (None, *g.variables)
+        for inner in rest
+    ):
+        for handle, tensor in (inner.inputs for inner in rest):
+            g.variables[handles[handle]] = Variable(type_of(tensor), tensor.value)
+        return []
+    done = g.fresh("done", g.scalar(0, DType.INT32).type)
+    g.variables[done.name] = Variable(done.type, None)
+    g.branch(g.read(done.name) > 0, list, partial(frame.call, init))
+    g.write(done.name, g.scalar(1, DType.INT32))
+    return []
+
+
+def _handle(frame: _Frame, op: Operator) -> list[Held]:
+    container, name = ((op[key] or b"").decode(errors="backslashreplace") for key in ("container", "sharedName"))
+    return [f"{container}/{name}" if container else name]
+
+
+def _read(frame: _Frame, op: Operator, variable: str) -> list[Held]:
+    frame.g.variables.setdefault(variable, Variable(type_of(op.outputs[0]), None))
+    return [frame.g.read(variable)]
+
+
+def _assign(frame: _Frame, op: Operator, variable: str, value: Value) -> list[Held]:
+    frame.g.write(variable, value)
+    return []
+
+
+STRUCTURAL_OPS: Mapping[str, Callable[..., list[Held]]] = {
+    "ASSIGN_VARIABLE": _assign,
+    "CALL_ONCE": _call_once,
+    "IF": _if,
+    "READ_VARIABLE": _read,
+    "STABLEHLO_COMPOSITE": lambda frame, op, *operands: frame.call(op["decompositionSubgraphIndex"], *operands),
+    "VAR_HANDLE": _handle,
+    "WHILE": _while,
+}

@@ -1,0 +1,192 @@
+"""Ops that move elements: slices, gathers, scatters and resizes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....core.graph import DType, Unsupported
+from ..builder import Builder, Value
+from ..dtypes import type_of
+from ..file.model import Operator
+from .quantised import F32, I32, rounded
+
+# The largest whole factor that TOSA's RESIZE can state with a centred offset.
+_LARGEST_FACTOR = 1024
+
+
+def padded(x: Value, axis: int, before: int, after: int, fill: float = 0) -> Value:
+    amounts = np.zeros((len(x.shape), 2), int)
+    amounts[axis] = before, after
+    g = x.builder
+    return g.op("PAD", x, g.sizes(amounts.ravel()), g.scalar(fill, x.dtype)) if before or after else x
+
+
+def reshape(g: Builder, op: Operator, x: Value, *_: Value) -> Value:
+    return x.reshape(*type_of(op.outputs[0]).shape)
+
+
+def transpose(g: Builder, op: Operator, x: Value, _: Value) -> Value:
+    return x.transpose(*(axis % len(x.shape) for axis in op.inputs[1].value.tolist()))
+
+
+def pad(g: Builder, op: Operator, x: Value, _: Value, fill: Value | None = None) -> Value:
+    fill = fill.reshape(1) if fill else g.scalar(op.outputs[0].zero_point, x.dtype)
+    return g.op("PAD", x, g.sizes(op.inputs[1].value.ravel()), fill)
+
+
+def select(g: Builder, op: Operator, condition: Value, a: Value, b: Value) -> Value:
+    """In the first version, a vector of conditions picks rows."""
+    if op.op == "SELECT" and len(condition.shape) == 1 and a.shape:
+        condition = condition.reshape(-1, *(1,) * (len(a.shape) - 1))
+    return condition.select(a, b).reshape(*op.outputs[0].shape)
+
+
+def split(g: Builder, op: Operator, x: Value, *_: Value) -> list[Value]:
+    axis = op.inputs[2].value.item()
+    sizes = [tensor.shape[axis] for tensor in op.outputs]
+    return [x.slice(axis, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
+
+
+def _along(x: Value, axis: int, indices: range) -> Value:
+    """A stride is a reshape to rows of that length, and their first column."""
+    if indices.step < 0:
+        return x.builder.op("REVERSE", _along(x, axis, indices[::-1]), axis=axis)
+    x = x.slice(axis, indices[0], indices[-1] + 1 - indices[0])
+    if indices.step == 1 or len(indices) == 1:
+        return x
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    rows = padded(x, axis, 0, indices.step - 1).reshape(math.prod(before), len(indices), indices.step, -1)
+    return rows.slice(2, 0, 1).reshape(*before, len(indices), *after)
+
+
+def strided_slice(g: Builder, op: Operator, x: Value, *bounds: Value) -> Value:
+    begins, ends, strides = (tensor.value.tolist() for tensor in op.inputs[1:])
+    axis = 0
+    for at, (begin, end, stride) in enumerate(zip(begins, ends, strides)):
+        if op["ellipsisMask"] >> at & 1:
+            axis = len(x.shape) - sum(not op["newAxisMask"] >> later & 1 for later in range(at + 1, len(begins)))
+        elif not op["newAxisMask"] >> at & 1:
+            first = None if op["beginMask"] >> at & 1 else begin
+            last = None if op["endMask"] >> at & 1 else end + begin * op["offset"]
+            whole = range(x.shape[axis])
+            indices = whole[first::stride][:1] if op["shrinkAxisMask"] >> at & 1 else whole[first:last:stride]
+            x, axis = _along(x, axis, indices), axis + 1
+    return x.reshape(*op.outputs[0].shape)
+
+
+def slice_(g: Builder, op: Operator, x: Value, begin: Value, _: Value) -> Value:
+    shape = op.outputs[0].shape
+    if begin.constant is not None:
+        return g.op("SLICE", x, g.sizes(begin.constant), g.sizes(shape))
+    if (op.inputs[2].value < 0).any():
+        raise Unsupported("its size depends on a start that is not known when compiling")
+    for axis, size in enumerate(shape):
+        if size != x.shape[axis]:
+            x = x.take(begin.slice(0, axis, 1).cast(I32) + np.arange(size), axis)
+    return x
+
+
+def dynamic_update_slice(g: Builder, op: Operator, x: Value, update: Value, start: Value) -> Value:
+    """The start is clamped so that the update fits."""
+    is_inside = g.constant(True, DType.BOOL)
+    for axis, (whole, size) in enumerate(zip(x.shape, update.shape)):
+        if size != whole:
+            offsets = np.arange(whole) - start.slice(0, axis, 1).clamp(0, whole - size).cast(I32)
+            inside = offsets.clamp(0, size - 1)
+            update = update.take(inside, axis) if size > 1 else update
+            is_inside &= inside.equals(offsets).reshape(whole, *(1,) * (len(x.shape) - axis - 1))
+    return is_inside.select(update, x)
+
+
+def gather(g: Builder, op: Operator, x: Value, indices: Value) -> Value:
+    axis, batch_axes = op["axis"] % len(x.shape), op["batchDims"]
+    batches = math.prod(indices.shape[:batch_axes])
+    rows = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+    listed = indices.cast(I32).reshape(batches, 1, -1)
+    listed = listed.broadcast((batches, rows.shape[0] // batches, listed.shape[2]))
+    return g.op("GATHER", rows, listed.reshape(rows.shape[0], -1)).reshape(*op.outputs[0].shape)
+
+
+def embedding_lookup(g: Builder, op: Operator, indices: Value, table: Value) -> Value:
+    rows, tensor = table.take(indices), op.inputs[1]
+    if not (tensor.quantisation and op.outputs[0].is_float):
+        return rows
+    scales = tensor.quantisation.scales
+    if len(scales) == 1:
+        return rows.cast(F32) * scales[0]
+    return rows.cast(F32) * g.constant(scales.reshape(-1, *(1,) * (len(rows.shape) - 1)), F32).take(indices)
+
+
+def one_hot(g: Builder, op: Operator, indices: Value, _: Value, on: Value, off: Value) -> Value:
+    shape = op.outputs[0].shape
+    axis = op["axis"] % len(shape)
+    is_on = indices.reshape(math.prod(shape[:axis]), 1, -1).equals(np.arange(shape[axis])[:, None])
+    return is_on.select(on.reshape(), off.reshape()).reshape(*shape)
+
+
+def _hits(indices: Value, shape: Sequence[int]) -> Value:
+    """Whether each position of `shape` is the one that each row of `indices` names: [positions, rows]."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    flat = (indices.cast(I32).reshape(-1, len(shape)) * strides).reduce("SUM", 1).reshape(1, -1)
+    return flat.equals(np.arange(math.prod(shape))[:, None])
+
+
+def scatter_nd(g: Builder, op: Operator, indices: Value, updates: Value, _: Value) -> Value:
+    """Updates of one position add up."""
+    shape = op.outputs[0].shape
+    hits = _hits(indices, shape[: indices.shape[-1]])
+    if op.inputs[1].quantisation or updates.dtype not in (F32, I32, DType.INT64):
+        raise Unsupported(f"updates of type {op.inputs[1].stored_type.lower()} are not supported")
+    terms = hits.reshape(*hits.shape, 1).select(updates.reshape(1, hits.shape[1], -1), 0)
+    return terms.reduce("SUM", 1).reshape(*shape)
+
+
+def sparse_to_dense(g: Builder, op: Operator, indices: Value, _: Value, values: Value, default: Value) -> Value:
+    """Of several values for one position, the last stays."""
+    shape = op.outputs[0].shape
+    hits = _hits(indices, shape)
+    last = hits.select(g.constant(np.arange(1, hits.shape[1] + 1), I32), 0).reduce("MAX", 1)
+    return g.concat([default.reshape(1), values.broadcast(hits.shape[1:])], 0).take(last).reshape(*shape)
+
+
+def _ratio(op: Operator, size: int, resized: int) -> np.float32:
+    corners = int(bool(op["alignCorners"]) and resized > 1)
+    return np.float32(size - corners) / np.float32(resized - corners)
+
+
+def resize_nearest(g: Builder, op: Operator, x: Value, _: Value) -> Value:
+    """Sources are found in f32, as LiteRT finds them, since an exact fraction breaks ties otherwise."""
+    sources, factors = [], []
+    for size, resized in zip(x.shape[1:3], op.outputs[0].shape[1:3]):
+        places = (np.arange(resized, dtype=np.float32) + 0.5 * op["halfPixelCenters"]) * _ratio(op, size, resized)
+        nearest = np.floor(places.astype(np.float64) + 0.5 * op["alignCorners"]).clip(0, size - 1)
+        is_repeat = np.array_equal(nearest, np.arange(size).repeat(resized // size))
+        sources.append(nearest)
+        factors += [resized // size] if is_repeat and resized // size <= _LARGEST_FACTOR else []
+    if len(factors) < 2:
+        return x.take(sources[0], 1).take(sources[1], 2)
+    rows, columns = factors
+    frame = ([2 * rows, 2, 2 * columns, 2], [1 - rows, 1 - columns], [rows - 1, columns - 1])
+    return g.op("RESIZE", x, *map(g.sizes, frame), mode="NEAREST")
+
+
+def fits_tosa_resize(op: Operator) -> bool:
+    """TOSA limits the fraction's numerator, and shrinks by less than 16."""
+    for size, resized in zip(op.inputs[0].shape[1:3], op.outputs[0].shape[1:3]):
+        corners = int(bool(op["alignCorners"]) and min(size, resized) > 1)
+        n, d = resized - corners, size - corners
+        if d >= 16 * n or n // math.gcd(n, d) > _LARGEST_FACTOR:
+            return False
+    return True
+
+
+def resize_bilinear(g: Builder, op: Operator, x: Value, _: Value) -> Value:
+    y = x.cast(F32)
+    for axis in (1, 2):
+        size, resized, centre = y.shape[axis], op.outputs[0].shape[axis], 0.5 * op["halfPixelCenters"]
+        places = ((np.arange(resized, dtype=np.float32) + centre) * _ratio(op, size, resized) - centre).clip(0, size - 1)
+        below = np.floor(places)
+        weights = (places - below).reshape(-1, *(1,) * (3 - axis))
+        y = y.take(below, axis) * (1 - weights) + y.take(np.ceil(places), axis) * weights
+    return (y if x.dtype.is_float else rounded(y)).cast(x.dtype)

@@ -1,0 +1,94 @@
+"""Reductions, and the functions that normalise along an axis."""
+
+import math
+
+from ....core.graph import DType
+from ..builder import Builder, Value
+from ..dtypes import dtype_of
+from ..file.model import Operator
+from .arithmetic import divide
+from .layout import padded
+
+_LEAST_NORM = 1e-6
+
+
+def _axes(op: Operator) -> list[int]:
+    return op.inputs[1].value.reshape(-1).tolist()
+
+
+def mean(op: Operator, x: Value) -> Value:
+    count = math.prod(x.shape[axis] for axis in _axes(op))
+    total = x if x.dtype.is_float else x.cast(DType.INT64)
+    for axis in _axes(op):
+        total = total.reduce("SUM", axis)
+    return divide(total, x.builder.constant(count, total.dtype)).reshape(*op.outputs[0].shape)
+
+
+def product(op: Operator, x: Value) -> Value:
+    for axis in _axes(op):
+        # TOSA has no product of integers.
+        while not x.dtype.is_float and x.shape[axis] > 1:
+            half = -(-x.shape[axis] // 2)
+            x = padded(x, axis, 0, x.shape[axis] % 2, 1)
+            x = x.slice(axis, 0, half) * x.slice(axis, half, half)
+        x = x.reduce("PRODUCT", axis) if x.dtype.is_float else x
+    return x.reshape(*op.outputs[0].shape)
+
+
+def cumulative_sum(g: Builder, op: Operator, x: Value, _: Value) -> Value:
+    """Each round doubles the number of terms in every sum."""
+    (axis,) = _axes(op)
+    size = x.shape[axis]
+
+    def shifted(x: Value, by: int) -> Value:
+        return padded(x, axis, 0, by).slice(axis, by, size) if op["reverse"] else padded(x, axis, by, 0).slice(axis, 0, size)
+
+    x = shifted(x, 1) if op["exclusive"] else x
+    for doubling in range((size - 1).bit_length()):
+        x += shifted(x, 2**doubling)
+    return x
+
+
+def arg_extreme(g: Builder, op: Operator, x: Value, _: Value) -> Value:
+    x = x.cast(DType.INT8) if x.dtype is DType.BOOL else x
+    if op.op == "ARG_MIN":
+        x = -x if x.dtype.is_float else x.each("BITWISE_NOT")
+    return g.op("ARGMAX", x, axis=_axes(op)[0] % len(x.shape)).cast(dtype_of(op.outputs[0]))
+
+
+def softmax(op: Operator, x: Value) -> Value:
+    weights = ((x - x.reduce("MAX", -1)) * op["beta"]).each("EXP")
+    return weights / weights.reduce("SUM", -1)
+
+
+def log_softmax(op: Operator, x: Value) -> Value:
+    x -= x.reduce("MAX", -1)
+    return x - x.each("EXP").reduce("SUM", -1).each("LOG")
+
+
+def l2_normalisation(op: Operator, x: Value) -> Value:
+    return x / (x * x).reduce("SUM", -1).sqrt().clamp(_LEAST_NORM, math.inf)
+
+
+def local_response_normalisation(op: Operator, x: Value) -> Value:
+    channels = x.shape[3]
+    radius = min(op["radius"], channels - 1)
+    squares = padded(x * x, 3, radius, radius)
+    total = squares.slice(3, 0, channels)
+    for start in range(1, 2 * radius + 1):
+        total += squares.slice(3, start, channels)
+    return x * (total * op["alpha"] + op["bias"]).each("POW", -op["beta"])
+
+
+def spectrum(g: Builder, op: Operator, x: Value, lengths: Value) -> Value:
+    """The image is cropped or padded to the transform's lengths. Real and imaginary parts make a last axis."""
+    x = x.reshape(-1, *x.shape[-2:])
+    for axis, length in enumerate(op.inputs[1].value.tolist(), 1):
+        x = padded(x, axis, 0, max(length - x.shape[axis], 0)).slice(axis, 0, length)
+    parts = g.ops("RFFT2D", x)
+    return g.concat([part.reshape(*op.outputs[0].shape, 1) for part in parts], -1)
+
+
+def complex_part(g: Builder, op: Operator, z: Value) -> Value:
+    x, y = (z.slice(-1, part, 1).reshape(*z.shape[:-1]) for part in (0, 1))
+    return {"REAL": x, "IMAG": y}.get(op.op) or (x * x + y * y).sqrt()

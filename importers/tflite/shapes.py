@@ -1,0 +1,146 @@
+"""Fixes every tensor's shape, and folds what depends on shapes and constants alone.
+
+The shapes in a file are only what its writer last saw. LiteRT works them out again, and on the way checks
+each op's operands and options, so the rules here need not.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...core.graph import InvalidInput, InvalidModel, LoadOptions, Shape, Unsupported
+from ..tosa.interface import input_shapes
+from ..tosa.read import document
+from ..tosa.scope import check_shape
+from .file.model import NUMPY_TYPES, Operator, Subgraph, Tensor
+from .file.write import write
+from .litert import Refused, interpret
+from .dtypes import dtype_of
+
+# The positions of the operands whose values decide an op's result shape.
+_SHAPING = {
+    **dict.fromkeys(("FILL", "SPLIT", "TRANSPOSE_CONV"), (0,)),
+    **dict.fromkeys(
+        """ARG_MAX ARG_MIN BROADCAST_TO EXPAND_DIMS MEAN MIRROR_PAD ONE_HOT PAD PADV2 REDUCE_ALL REDUCE_ANY
+        REDUCE_MAX REDUCE_MIN REDUCE_PROD RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RFFT2D SPARSE_TO_DENSE
+        SUM TILE TOPK_V2 TRANSPOSE CUMSUM REVERSE_V2""".split(),
+        (1,),
+    ),
+    **dict.fromkeys(("SLICE", "SCATTER_ND", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"), (2,)),
+    **dict.fromkeys(("BATCH_TO_SPACE_ND", "SPACE_TO_BATCH_ND", "SPLIT_V"), (1, 2)),
+    "STRIDED_SLICE": (1, 2, 3),
+}
+# Weights stay as narrow as they are stored, and the others give another result in each call.
+_NEVER_FOLDED = {"DEQUANTIZE", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
+
+
+def chosen_shapes(main: Subgraph, options: LoadOptions) -> dict[str, Shape]:
+    """A stated shape may replace any size, as in LiteRT's resize. An open batch is 1 unless arrays say more."""
+    hints = options.hints_by_name([tensor.name for tensor in main.inputs])
+
+    def declared(tensor: Tensor) -> document.Tensor:
+        open_axes = tensor.open_axes
+        if tensor.name in options.input_shapes:
+            open_axes = tuple(range(len(tensor.shape)))
+        elif tensor.name not in hints:
+            # The file stores 1 for a size that it knows nothing of.
+            open_axes = () if open_axes == (0,) else tuple(a for a in open_axes if tensor.shape[a] == 1)
+        sizes = (None if axis in open_axes else size for axis, size in enumerate(tensor.shape))
+        return document.Tensor(tuple(sizes), dtype_of(tensor))
+
+    tensors = {tensor.name: declared(tensor) for tensor in main.inputs}
+    return input_shapes(document.Block(tuple(tensors), (), tensors, []), options)
+
+
+def settle(main: Subgraph, shapes: Mapping[str, Shape]) -> None:
+    resized = [tensor for tensor in main.inputs if tensor.shape != shapes[tensor.name]]
+    for tensor in main.inputs:
+        tensor.shape = shapes[tensor.name]
+        check_shape(tensor.name, tensor.shape, dtype_of(tensor))
+    _refuse_data_dependent_shapes(main)
+    _drop_densify(main)
+    try:
+        _infer(main)
+        _fold(main)
+    except Refused as reason:
+        if resized:
+            given = ", ".join(f"{tensor.name!r} as {list(tensor.shape)}" for tensor in resized)
+            raise InvalidInput(f"the model cannot take {given}; LiteRT says: {reason}") from None
+        raise InvalidModel(f"LiteRT refuses it: {reason}") from None
+
+
+def _drop_densify(main: Subgraph) -> None:
+    """Sparse constants have been dense since they were read."""
+    for graph in main.reachable():
+        for op in graph.operators:
+            if op.op == "DENSIFY":
+                op.outputs[0].value = op.inputs[0].value
+        graph.operators = [op for op in graph.operators if op.op != "DENSIFY"]
+
+
+def _shaping(op: Operator) -> list[Tensor]:
+    return [tensor for at, tensor in enumerate(op.inputs) if tensor and at in _SHAPING.get(op.op, ())]
+
+
+def foldable(graph: Subgraph) -> list[Operator]:
+    known = {tensor for tensor in graph.tensors() if tensor.value is not None}
+    ops = []
+    for op in graph.operators:
+        is_pure = op.operands and not op.subgraphs and op.custom_options is None and op.op not in _NEVER_FOLDED
+        if op.op in ("SHAPE", "RANK") or (is_pure and known.issuperset(op.operands)):
+            ops.append(op)
+            known.update(op.outputs)
+    return ops
+
+
+def _refuse_data_dependent_shapes(main: Subgraph) -> None:
+    for graph in main.reachable():
+        folded = {tensor for op in foldable(graph) for tensor in op.outputs}
+        for op in graph.operators:
+            for tensor in _shaping(op):
+                if tensor.value is None and tensor not in folded:
+                    raise Unsupported(
+                        f"{op}: its operand {tensor.name!r} must be known when compiling, "
+                        "since lowerdeck compiles fixed shapes only"
+                    )
+
+
+def _infer(main: Subgraph) -> None:
+    content = write(main)
+    # LiteRT learns some shapes only as it runs.
+    if not any(
+        op.op == "READ_VARIABLE" or any(tensor.value is None for tensor in _shaping(op))
+        for op in main.all_operators()
+    ):
+        outcome = interpret(content)
+    else:
+        try:
+            outcome = interpret(content, [_filled(main, 1)])
+        except Refused:
+            # No one value suits both a divisor and every index.
+            outcome = interpret(content, [_filled(main, 0)])
+    for graph, shapes in zip(main.reachable(), outcome.shapes):
+        for number, tensor in enumerate(graph.tensors()):
+            tensor.shape = shapes.get(number, tensor.shape)
+
+
+def _filled(main: Subgraph, fill: int) -> dict[int, np.ndarray]:
+    return {at: np.full(t.shape, fill, NUMPY_TYPES[t.type]) for at, t in enumerate(main.inputs)}
+
+
+def _fold(main: Subgraph) -> None:
+    computed = []
+    for graph in main.reachable():
+        folded = dict.fromkeys(foldable(graph))
+        graph.operators = [op for op in graph.operators if op not in folded]
+        for op in folded:
+            if op.op in ("SHAPE", "RANK"):
+                shape, result = op.inputs[0].shape, op.outputs[0]
+                result.value = np.array(shape if op.op == "SHAPE" else len(shape), NUMPY_TYPES[result.type])
+            else:
+                computed.append(op)
+    if computed:
+        results = [tensor for op in computed for tensor in op.outputs]
+        (values,) = interpret(write(Subgraph([], results, computed)), [{}], range(len(results))).values
+        for tensor, value in zip(results, values.values()):
+            tensor.value, tensor.shape = value, value.shape

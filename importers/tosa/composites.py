@@ -1,0 +1,21 @@
+"""Nodes that TOSA has no op for. No TOSA file can hold one: they come from importers that convert to TOSA."""
+
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+
+from ..writer.lstm import lstm_recurrence
+from ..writer.ops import Operand, Ops
+
+# Each takes the node's operands, then its attributes by keyword.
+COMPOSITES: dict[str, Callable[..., Sequence[Operand]]] = {
+    "DIVIDE": lambda ops, x, y: [ops.divide(x, y)],
+    # The operands are those of `core/composites/lstm.py`, for one direction.
+    "LSTM": lambda ops, *operands, cell_clip: lstm_recurrence(ops, *operands, ["sigmoid"], cell_clip),
+    "SQRT": lambda ops, x: [ops.sqrt(x)],
+}
+
+
+def emit_composite(op: str, operands: Sequence[ir.Value], **attributes: object) -> list[ir.Value]:
+    ops = Ops()
+    return [ops.value(result) for result in COMPOSITES[op](ops, *operands, **attributes)]
