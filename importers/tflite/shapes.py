@@ -109,7 +109,7 @@ def _infer(main: Subgraph) -> None:
     content = write(main)
     # LiteRT learns some shapes only as it runs.
     if not any(
-        op.op == "READ_VARIABLE" or any(tensor.value is None for tensor in _shaping(op))
+        op.op == "READ_VARIABLE" or any(t.value is None for t in (op.inputs[1:] if op.op == "SLICE" else _shaping(op)))
         for op in main.all_operators()
     ):
         outcome = interpret(content)

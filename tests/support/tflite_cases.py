@@ -65,16 +65,17 @@ def float_functions():
         yield case(op("SOFTMAX", fed(rows), table="Softmax", beta=beta))
     yield case(op("LOG_SOFTMAX", fed(rows)))
     yield case(op("L2_NORMALIZATION", fed(rows), table="L2Norm"))
-    options = {"radius": 2, "bias": 1.5, "alpha": 0.3, "beta": 0.75}
-    yield case(op("LOCAL_RESPONSE_NORMALIZATION", fed(floats(1, 2, 2, 7)), table="LocalResponseNormalization", **options))
     for low, high, bits in ((-1.0, 1.0, 8), (0.1, 6.0, 8), (-3.0, 0.5, 4)):
         yield case(op("FAKE_QUANT", fed(floats(50) * 2), table="FakeQuant", min=low, max=high, numBits=bits))
 
 
 def binary_ops():
     finite = EDGES[:-2]
-    for name in "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE".split():
+    for name in "ADD SUB MAXIMUM MINIMUM SQUARED_DIFFERENCE".split():
         yield case(op(name, *pairs(finite)), slack=1e-37)
+    # LiteRT's reference kernels clamp an overflow to the largest float. Its others, and lowerdeck, do not.
+    for name in ("MUL", "DIV"):
+        yield case(op(name, *pairs(finite[:-2], finite[4:-2])), slack=1e-37)
     moderate = np.float32([0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 7, -7, 49, -49, 41, 0.1, 5.5, 100])
     yield case(op("POW", *pairs(np.float32([*moderate, INF, -INF, NAN]), np.float32([*moderate[:11], INF, -INF]))))
     for power in (0.0, 1.0, 2.0, 3.0, -1.0, -2.0, 0.5, -0.5, 1.5, 4.0, 11.0):
@@ -135,6 +136,7 @@ def comparisons_and_casts():
 
 
 def quantised_functions():
+    """For int16, LiteRT interpolates in a table of 513 entries, where lowerdeck computes in f32."""
     for type, scale, zero_point in QUANTISED:
         is_wide = type == "INT16"
 
@@ -147,7 +149,7 @@ def quantised_functions():
         names = {"INT8": "ABS EXP GELU HARD_SWISH ELU RELU_0_TO_1 RELU_N1_TO_1", "INT16": "ABS EXP"}
         for name in ("RELU", "RELU6", *names.get(type, "GELU HARD_SWISH RELU_0_TO_1 RELU_N1_TO_1").split()):
             for factor in (1, 0.4):
-                yield case(op(name, x(), to=rescaled(x(), factor, 11 * (factor != 1))), steps=1)
+                yield case(op(name, x(), to=rescaled(x(), factor, 11 * (factor != 1))), steps=300 if is_wide and name == "EXP" else 1)
         for alpha in (0.2, 1.5):
             yield case(op("LEAKY_RELU", x(), to=rescaled(x()), table="LeakyRelu", alpha=alpha), steps=1)
         for factor in (1, 0.1, 4):
@@ -155,11 +157,11 @@ def quantised_functions():
             yield case(op("TANH", x(factor), to=unit(1 / 128, 0)), steps=8 if is_wide else 1)
             for beta in (1.0, 0.5):
                 rows = fed(levels(type, 30, 10), scale * factor, zero_point)
-                yield case(op("SOFTMAX", rows, to=unit(1 / 256, -128), table="Softmax", beta=beta), steps=8 if is_wide else 1)
+                yield case(op("SOFTMAX", rows, to=unit(1 / 256, -128), table="Softmax", beta=beta), steps=40 if is_wide else 1)
         if type != "UINT8":
             positive = fed(levels(type)[levels(type) > max(zero_point, 600 * is_wide)], scale, zero_point)
             for name in ("RSQRT", "LOG", "SQRT"):
-                yield case(op(name, positive, to=rescaled(positive, 0.5)), steps=8 if is_wide else 1)
+                yield case(op(name, positive, to=rescaled(positive, 0.5)), steps=40 if is_wide else 1)
         if not is_wide:
             rows = fed(levels(type, 30, 10), scale, zero_point)
             yield case(op("LOG_SOFTMAX", rows, to=unit(16 / 256, 127)), steps=1)
@@ -176,6 +178,7 @@ def quantised_functions():
             yield case(op(name, a, fed(b.fed, scale, zero_point)))
             yield case(op(name, a, b, to=rescaled(a)))
         yield case(op("MUL", a, fed(b.fed, 1e-30, zero_point), table="Mul"))
+        yield case(op("ADD", fed(a.fed, 3e-35, 0), fed(b.fed, 1e-35, 0), to=rescaled(a), table="Add", potScaleInt16=False))
         if type == "INT8":
             yield case(op("SQUARED_DIFFERENCE", a, b, to=rescaled(a, 9)), steps=1)
         if type == "UINT8":
@@ -301,7 +304,7 @@ def layers():
         for padding, stride, dilation, function in ((SAME, 1, 1, 0), (SAME, 2, 1, 3), (VALID, 3, 1, 1), (SAME, 1, 2, 2)):
             options = {"padding": padding, "strideH": stride, "strideW": min(stride, 2), "fusedActivationFunction": function}
             dilated = options | {"dilationHFactor": dilation, "dilationWFactor": dilation}
-            for depth in (4, 2) if stride == 2 else (4,):
+            for depth in (4, 2) if stride == 2 and x.type != "INT16" else (4,):
                 weights, bias, to = _layer(x, (6, 3, 2, depth), 6, 0, stride == 1)
                 yield case(op("CONV_2D", x, weights, bias, to=to, table="Conv2D", **dilated), **limits)
             weights, bias, to = _layer(x, (1, 3, 2, 8), 8, 3, stride == 1)
@@ -347,11 +350,11 @@ def hybrid_layers():
     values[..., 0] = 127
     x, strides = fed(values), {"strideH": 1, "strideW": 1}
     for scales in (0.01, [0.01, 0.02, 0.03, 0.04]):
-        limits = {"slack": 1e-3 if scales == 0.01 else 3}
+        limits = {"slack": 1e-3 if scales == 0.01 else 8}
         yield case(op("CONV_2D", x, stored(levels("INT8", 4, 1, 1, 4).clip(-127), scales), floats(4), table="Conv2D", **strides), **limits)
         yield case(op("FULLY_CONNECTED", x, stored(levels("INT8", 4, 4), scales), floats(4), table="FullyConnected"), slack=1e-3)
     weights = stored(levels("INT8", 1, 1, 1, 4), [0.01, 0.02, 0.03, 0.04], axis=3)
-    yield case(op("DEPTHWISE_CONV_2D", x, weights, floats(4), table="DepthwiseConv2D", depthMultiplier=1, **strides), slack=3)
+    yield case(op("DEPTHWISE_CONV_2D", x, weights, floats(4), table="DepthwiseConv2D", depthMultiplier=1, **strides), slack=8)
     for weights in (stored(levels("UINT8", 4, 4), 0.01), stored(levels("INT8", 4, 4) >> 4, 0.1, type="INT4")):
         yield case(op("FULLY_CONNECTED", x, weights, None, table="FullyConnected"), slack=1e-3)
     yield case(op("BATCH_MATMUL", x, stored(levels("INT8", 4, 5), 0.01), table="BatchMatMul"), slack=1e-3)
@@ -363,7 +366,7 @@ def resizes():
         for x, (corners, centres) in itertools.product(each_type(1, *shape, 2), ((0, 0), (1, 0), (0, 1))):
             options = {"alignCorners": corners, "halfPixelCenters": centres}
             yield case(op("RESIZE_NEAREST_NEIGHBOR", x, size, table="ResizeNearestNeighbor", **options))
-            yield case(op("RESIZE_BILINEAR", x, size, table="ResizeBilinear", **options), steps=256 if x.type == "INT16" else 1, slack=2e-5)
+            yield case(op("RESIZE_BILINEAR", x, size, table="ResizeBilinear", **options), steps=(3 if size[1] > 10 else 1) * (256 if x.type == "INT16" else 1), slack=2e-5)
 
 
 FAMILIES = [

@@ -129,14 +129,14 @@ def case(*operators, **limits):
     return Case(list(operators), **limits)
 
 
-def complaints(cases, folder, target=None, calls=1):
+def complaints(cases, folder, target=None, calls=1, kernels="BUILTIN_REF"):
     """All cases share one file. Without a target, the oracle runs it."""
     main = graph(*(operator for each in cases for operator in each.operators))
     path = save(main, folder / "cases.tflite")
     model, inputs, variables = lowerdeck.load(path), inputs_of(main), {}
     session = target and lowerdeck.Session(lowerdeck.compile(model, target))
     found = []
-    for wanted in litert_results(path, inputs, calls):
+    for wanted in litert_results(path, inputs, calls, kernels):
         actual = session.run(inputs) if session else model._evaluate(inputs, variables)
         found += [complaint for each in cases for complaint in each.complaints(actual, wanted)]
     return found

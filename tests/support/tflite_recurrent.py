@@ -63,7 +63,7 @@ def lstms():
     for features in ("", "coupled", "peephole", "projection", "norm", "diagonal", "coupled peephole projection norm"):
         yield case(float_lstm(features), slack=2e-5)
         yield case(float_lstm(features, timeMajor=True, cellClip=0.4, projClip=0.2), slack=2e-5)
-    for function in (0, 1, 3):
+    for function in (1, 2, 3):
         yield case(float_lstm(fusedActivationFunction=function), slack=2e-5)
     for features in ("", "coupled", "peephole", "projection"):
         yield case(integer_lstm(features), steps=2)

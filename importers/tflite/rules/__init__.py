@@ -37,9 +37,15 @@ def _is_float_or_bytes(op: Operator) -> bool:
     return _is_real(op) and op.inputs[0].type != "INT16"
 
 
-def _has_usable_multiplier(op: Operator) -> bool:
-    """The converter's shift wraps where the scales leave every product below half a step."""
-    return _is_real(op) and op.inputs[0].scale * op.inputs[1].scale > 2**-31 * op.outputs[0].scale
+def _has_usable_scales(op: Operator) -> bool:
+    """Dead branches of published models have scales like 1e-35, at which the converter's shifts wrap."""
+    a, b, result = (tensor.scale for tensor in (*op.inputs, *op.outputs))
+    if not is_quantised(op.inputs[0]) or min(a, b, result) <= 0:
+        return _is_float(op)
+    if op.op == "MUL":
+        # TOSA's RESCALE is undefined where the scaled product leaves 31 bits.
+        return 2**-31 < a * b / result < (1 if op.inputs[0].type == "INT16" else 2**14)
+    return min(a, b) / max(a, b) > 2**-30 and 2**-12 < max(a, b) / result < 2**12
 
 
 CONVERTED: dict[str, Callable[[Operator], bool]] = {
@@ -51,10 +57,10 @@ CONVERTED: dict[str, Callable[[Operator], bool]] = {
         ZEROS_LIKE""",
         lambda op: True,
     ),
-    **_each("ADD MEAN SQUARED_DIFFERENCE SUB", _is_real),
+    **_each("ADD MUL SUB", _has_usable_scales),
+    **_each("MEAN SQUARED_DIFFERENCE", _is_real),
     **_each("EXP LOG LOGISTIC RSQRT TANH", _is_float_or_bytes),
     **_each("QUANTIZE RELU", lambda op: not _is_float(op)),
-    "MUL": _has_usable_multiplier,
     "RESIZE_BILINEAR": layout.fits_tosa_resize,
     "SOFTMAX": lambda op: _is_float_or_bytes(op) and op["beta"] == 1,
 }

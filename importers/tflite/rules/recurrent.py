@@ -106,6 +106,8 @@ class _Lstm:
     @staticmethod
     def of(op: Operator, parts: Sequence[Operand], states: Sequence[Operand], norms: Sequence[Operand]) -> "_Lstm":
         """`parts` are the 17 weights and biases. LiteRT derives the scale of an integer bias from others."""
+        if not op["fusedActivationFunction"] and not op.inputs[0].quantisation:
+            raise Unsupported("it has no activation, and LiteRT then departs from the LSTM's definition")
         scales: list[float | None] = [None] * 5
         if op.inputs[0].quantisation:
             for gate, (_, weights) in enumerate(parts[:4]):
