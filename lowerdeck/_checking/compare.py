@@ -78,6 +78,8 @@ class Comparison:
     call: int = 1
     # How many elements are not equal, whether or not their bounds allow it.
     unequal: int = 0
+    # Whether the integers are quantised values from another runtime, so that their distance is what matters.
+    in_steps: bool = False
 
     @property
     def ok(self) -> bool:
@@ -89,6 +91,8 @@ class Comparison:
 
     @property
     def amount(self) -> str:
+        if self.in_steps and self.unequal:
+            return f"{self.unequal} of {self.elements} differ, by up to {self.error:g} step{'s' if self.error > 1 else ''}"
         if self.wrong or not self.unequal:
             return f"{self.wrong} of {self.elements} differ"
         if self.tolerance:

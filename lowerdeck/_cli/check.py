@@ -14,9 +14,10 @@ from .._checking.html_report import html_report
 from .._checking.report import Report, ops_summary, report_data
 from .._compile import with_tuning
 from .._model import read_model
-from ..core.graph import Error, UndefinedResult
+from ..core.graph import Error, InvalidInput, Shape, UndefinedResult
 from ..core.system.files import write_atomically
 from ..core.targets import parse_targets
+from ..runtime.artifact import read_artifact
 from . import options
 from .inputs import ArrayFiles
 from .output import complain, note, print_json, print_table, say
@@ -32,6 +33,13 @@ def check(
     expected: Annotated[
         list[str] | None,
         typer.Option("--expected", metavar="[NAME=]FILE", help="Known results for --inputs."),
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option("--against", metavar="source", help="Also compare with LiteRT, or Arm's reference model."),
+    ] = None,
+    artifact_path: Annotated[
+        Path | None, typer.Option("--artifact", metavar="FILE", help="Judge this .vmfb, not a fresh compile.")
     ] = None,
     every_op: Annotated[
         bool, typer.Option("--every-op", help="Judge each op too, even if the outputs agree.")
@@ -57,11 +65,19 @@ def check(
     function: options.Function = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare compiled results with the numpy oracle's, and both with --expected."""
+    """Compare compiled results with the numpy oracle's, and both with --expected or the source's runtime."""
     tolerance = Tolerance.of(rtol, atol)
     given, known = ArrayFiles(inputs), ArrayFiles(expected)
-    load = options.load_options(input_shapes, outputs, random_weights, given.shapes, function)
-    options.refuse_overwriting(page, [*paths, *given.paths, *known.paths])
+    if artifact_path and (paths[1:] or targets or no_kernels or precision != "full" or tuning or iree_flags):
+        raise InvalidInput(
+            "--artifact goes with one model, and is already compiled: leave out --target, --no-kernels, "
+            "--precision, --tuning and --iree-flag"
+        )
+    artifact = read_artifact(artifact_path) if artifact_path else None
+    # The artifact's shapes settle what the file leaves open.
+    hints: dict[str | int, Shape] = given.shapes if given or not artifact else {spec.name: spec.shape for spec in artifact.inputs}
+    load = options.load_options(input_shapes, outputs, random_weights, hints, function)
+    options.refuse_overwriting(page, [*paths, *given.paths, *known.paths, *filter(None, [artifact_path])])
     targets = options.chosen_targets(targets, device)
     common = options.compile_options(no_kernels, None, iree_flags, precision)
     is_one_of_many = len(paths) * len(targets) > 1
@@ -86,6 +102,9 @@ def check(
                 note,
                 tolerance,
                 calls,
+                against,
+                artifact,
+                device,
             )
             try:
                 arrays = given.arrays(model.inputs) if given else None

@@ -96,7 +96,7 @@ def non_max_suppression(
     return [chosen.reshape(count), *kept, is_filled.cast(I32).reduce("SUM", 1).reshape()]
 
 
-def _detection_options(op: Operator) -> dict[str, Any]:
+def detection_options(op: Operator) -> dict[str, Any]:
     """LiteRT reads a missing number as 0."""
     try:
         stored = dict(flexbuffers.Loads(op.custom_options))
@@ -128,7 +128,7 @@ def _decoded(encodings: Value, anchors: Value, options: dict[str, Any]) -> list[
 
 def detection_postprocess(g: Builder, op: Operator, *operands: Value) -> list[Value]:
     """Boxes, classes, scores and their number. Places that stay empty hold zeros."""
-    options = _detection_options(op)
+    options = detection_options(op)
     encodings, scores, anchors = map(real, operands, op.inputs)
     boxes, classes, most = encodings.shape[1], options["num_classes"], options["max_detections"]
     # The first class may be the background.

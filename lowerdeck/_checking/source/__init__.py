@@ -1,0 +1,94 @@
+"""`check --against source`: the format's own runtime as a second judge.
+
+It alone can tell that lowerdeck misreads a file, since the oracle and the compiler start from the same graph.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from ..._model import Model
+from ...core.graph import InvalidInput, TensorSpec
+from ...core.graph.arrays import fit_inputs, without_unit_axes
+from ..bounds import Arrays, Reference
+from ..compare import Bound, Exhibit, Tolerance, beyond, distances, fits, usual_error
+from ..known import has_own_rule, known_bound, known_exhibits, most_telling, with_exhibits, with_notes
+from ..report import Report
+from .departures import trace
+from .runtime import Runtime
+
+SOURCE = "source"
+
+
+def runtime_for(model: Model, against: str | None) -> Runtime | None:
+    if against is None:
+        return None
+    if against != SOURCE:
+        raise InvalidInput(f"against is {SOURCE!r} or left out, not {against!r}")
+    # Only the TFLite importer has signatures. Its classes cannot be named without its extra.
+    if hasattr(model._contents, "signature_key"):
+        from .litert import LiteRT
+
+        return LiteRT(model, cast(Any, model._contents))
+    from .reference_model import ReferenceModel
+
+    return ReferenceModel(model)
+
+
+def with_source(
+    report: Report,
+    runtime: Runtime,
+    reference: Reference,
+    compiled: Sequence[Arrays] | None,
+    tolerance: Tolerance | None,
+) -> Report:
+    model = reference.model
+    calls = [fit_inputs(model.inputs, inputs) for inputs in reference.calls[: runtime.most_calls]]
+    known = runtime.run(calls, [spec.name for spec in model.outputs])
+
+    def judged(spec: TensorSpec, call: int, is_excused: bool) -> list[Exhibit]:
+        wanted, given = reference.results[call][spec.name], known[call][spec.name]
+        given = given.reshape(wanted.shape) if fits(given, wanted) else given
+        if is_excused and fits(given, wanted) and not has_own_rule(spec, tolerance):
+            bound = Bound(distances(given, wanted, spec.element))
+        else:
+            bound = known_bound(reference, spec, given, tolerance, call)
+        results = wanted, compiled[call][spec.name] if compiled else None
+        exhibits = known_exhibits(report, spec, results, (runtime.label, given, bound), tolerance, call)
+        if runtime.is_quantised(spec):
+            return [e._replace(comparison=replace(e.comparison, in_steps=True)) for e in exhibits]
+        return exhibits
+
+    def shown(spec: TensorSpec, is_excused: bool = False) -> list[Exhibit]:
+        return list(map(most_telling, zip(*(judged(spec, call, is_excused) for call in range(len(calls))))))
+
+    exhibits, notes = {spec: shown(spec) for spec in model.outputs}, []
+    if any(_departs(spec, of_oracle, model) for spec, (of_oracle, *_) in exhibits.items()):
+        is_explained, notes = trace(runtime, calls)
+        if is_explained:
+            exhibits = {spec: shown(spec, is_excused=True) for spec in model.outputs}
+    ours = compiled[0] if compiled else reference.results[0]
+    classes = [_top_class(spec, ours[spec.name], known[0][spec.name], runtime.label) for spec in runtime.scores()]
+    report = with_exhibits(report, [exhibit for each in exhibits.values() for exhibit in each])
+    return with_notes(report, *runtime.notes, *filter(None, classes), *notes)
+
+
+def _departs(spec: TensorSpec, exhibit: Exhibit, model: Model) -> bool:
+    comparison, wanted, given, _ = exhibit
+    return not comparison.ok or beyond(usual_error(model._network.graph), given, wanted, spec.element).any()
+
+
+def _top_class(spec: TensorSpec, ours: np.ndarray, theirs: np.ndarray, label: str) -> str | None:
+    """Classes run along the last axis that is longer than 1."""
+    if not fits(ours, theirs):
+        return None
+    if spec.unsigned_bits:
+        ours, theirs = (array.view(f"u{array.itemsize}") for array in (ours, theirs))
+    first, second = (x.reshape(-1, without_unit_axes(x.shape)[-1]).argmax(1) for x in (ours, theirs))
+    if len(first) > 1:
+        return f"{spec.name!r}: the top class agrees with {label} in {np.sum(first == second)} of {len(first)} rows"
+    if first == second:
+        return f"{spec.name!r}: the top class agrees with {label} ({first[0]})"
+    return f"{spec.name!r}: the top class differs: it is {first[0]}, and {second[0]} in {label}"

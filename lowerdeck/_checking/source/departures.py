@@ -1,0 +1,100 @@
+"""Finds where lowerdeck departs from a runtime. Each op gets the runtime's own operands, so nothing is inherited."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.graph import DType, Error, Graph, TensorSpec
+from ..bounds import ANY_RUNTIME, Arrays, Reference
+from ..compare import describe_element, distances
+from ..localise import Part
+from .runtime import Runtime, Traced
+
+
+# Within its allowance, a float is not worth a word below this share of its value.
+_ROUNDING = 1e-5
+
+
+class _Departure(NamedTuple):
+    text: str
+    # None if nothing explains it.
+    cause: str | None
+
+
+def trace(runtime: Runtime, calls: Sequence[Arrays]) -> tuple[bool, list[str]]:
+    """Whether known causes explain every op's difference, and notes that say where the differences begin."""
+    try:
+        departures, count = _departures(runtime, calls)
+    except Error as error:
+        return False, [f"the first tensor that departs from {runtime.label} could not be found: {error}"]
+    notes = [f"the first tensor that departs from {runtime.label} is {d.text}" for d in departures[:1]]
+    if wrong := [d for d in departures if d.cause is None]:
+        if wrong[0] is not departures[0]:
+            notes.append(f"the first that no known cause explains is {wrong[0].text}")
+        return False, [*notes, "no known cause explains that: lowerdeck may misread this op"]
+    causes = [d.cause for d in departures]
+    notes += [f"known cause, in {causes.count(cause)} of {count} tensors: {cause}" for cause in dict.fromkeys(causes)]
+    if not runtime.traces_the_file:
+        return False, [*notes, f"each op of the imported graph agrees with {runtime.label}"]
+    rest = "every other op" if departures else "every op"
+    return True, [*notes, f"on {runtime.label}'s own operands, {rest} agrees with it but for the rounding of floats"]
+
+
+def _departures(runtime: Runtime, calls: Sequence[Arrays]) -> tuple[list[_Departure], int]:
+    whole, traced = runtime.model, runtime.traced()
+    graph = whole._network.graph
+    known = [{**inputs, **values} for inputs, values in zip(calls, runtime.run(calls, list(traced)))]
+    cut, given = _cut_after_each_op(graph, traced)
+    feeds = [
+        Part(whole, inputs).stored_inputs()
+        | {given[entry.inner]: _as_inner(values[name], graph, name, entry) for name, entry in traced.items()}
+        for inputs, values in zip(calls, known)
+    ]
+    reference = Reference(Part.of(cut, feeds[0], whole).model, feeds)
+    if reference.undefined:
+        raise Error(reference.undefined)
+    departures = []
+    for name, entry in traced.items():
+        spec = TensorSpec(entry.inner, graph.types[entry.inner].shape, graph.types[entry.inner].dtype)
+        found = []
+        for call, values in enumerate(known):
+            ours, theirs = reference.results[call][entry.inner], feeds[call][given[entry.inner]]
+            errors = distances(ours, theirs, spec.element)
+            radius, cause = runtime.allowance(name, values)
+            is_allowed = errors <= radius
+            # Jittered runs are made only for what the allowance leaves.
+            bound = reference.bound(spec, np.where(is_allowed, ours, theirs), call, ANY_RUNTIME)
+            far = bound.outside(theirs, ours, spec.element)
+            if spec.element.is_float:
+                far &= ~is_allowed | (errors > _ROUNDING * np.abs(theirs.astype(np.float64)))
+            if far.any():
+                wrong = far & ~is_allowed
+                text = _described(name, entry, ours, theirs, np.where(wrong if wrong.any() else far, errors, 0), call)
+                found.append(_Departure(text, None if wrong.any() else cause))
+        departures += sorted(found, key=lambda departure: departure.cause is not None)[:1]
+    return departures, len(traced)
+
+
+def _cut_after_each_op(graph: Graph, traced: Mapping[str, Traced]) -> tuple[Graph, dict[str, str]]:
+    """Each result is an output, and its readers take a new input in its place. Also those inputs' names."""
+    given = {entry.inner: f"{entry.inner} (given)" for entry in traced.values()}
+    nodes = tuple(replace(node, inputs=tuple(given.get(name, name) for name in node.inputs)) for node in graph.nodes)
+    types = {**graph.types, **{new: graph.types[name] for name, new in given.items()}}
+    inputs = (*graph.inputs, *given.values())
+    return replace(graph, nodes=nodes, inputs=inputs, outputs=tuple(given), types=types), given
+
+
+def _as_inner(array: np.ndarray, graph: Graph, name: str, entry: Traced) -> np.ndarray:
+    inner = graph.types[entry.inner]
+    is_lowered = entry.inner != name and inner.dtype is DType.INT8
+    return (array ^ 0x80 if is_lowered else array).view(inner.dtype.numpy).reshape(inner.shape)
+
+
+def _described(name: str, entry: Traced, ours: np.ndarray, theirs: np.ndarray, errors: np.ndarray, call: int) -> str:
+    if entry.inner != name:
+        ours, theirs = (array.astype(np.int16) + 128 for array in (ours, theirs))
+    when = f" in call {call + 1}" if call else ""
+    most = describe_element(int(errors.argmax()), ours, theirs)
+    return f"{name!r}, from {entry.op}{when}: {np.count_nonzero(errors)} of {errors.size} differ, most {most}"

@@ -1,0 +1,103 @@
+"""Arm's reference model, for TOSA graphs."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..._conformance.judging import find_tool, write_result
+from ..._data.tensor_files import read_arrays
+from ..._model import Model
+from ...core.graph import BackendError, DType, TensorSpec, Unsupported
+from ...core.system.processes import ToolSandbox, tool_sandbox
+from ...importers.tosa.read import files
+from ..bounds import Arrays
+from .runtime import Runtime, Traced
+
+_AS_IMPORTED = (
+    "the reference model cannot read this file, so it ran the graph as lowerdeck imported it: "
+    "that checks the arithmetic, and not the reading"
+)
+
+
+class ReferenceModel(Runtime):
+    label = "the reference model"
+    most_calls = 1
+    traces_the_file = False
+
+    def __init__(self, model: Model) -> None:
+        if model._network.dialect != "tosa":
+            raise Unsupported("only TFLite and TOSA have a runtime of their own that runs here; pass --expected")
+        super().__init__(model)
+        tools = [find_tool(name) for name in ("tosa_reference_model", "tosa-translate")]
+        if None in tools:
+            raise Unsupported("checking against the source needs Arm's reference model: pip install tosa-tools")
+        self._runner, self._translator = map(str, tools)
+        if model._network.graph.variables:
+            self.notes.append("the reference model makes only the first call")
+
+    def run(self, calls: Sequence[Arrays], names: Sequence[str]) -> list[dict[str, np.ndarray]]:
+        is_own = list(names) == [spec.name for spec in self.model.outputs]
+        model = self.model if is_own else self.model._with_outputs(names)
+        with tool_sandbox() as sandbox:
+            file = files.locate(model._path)
+            if is_own and files.format_of(file) in ("binary", "json"):
+                # It goes by the extension.
+                link = sandbox.folder / ("file.json" if files.format_of(file) == "json" else "file.tosa")
+                link.symlink_to(file.resolve())
+                try:
+                    return [self._run(sandbox, link, model, calls[0], [s.name for s in model.inputs], names)]
+                except BackendError:
+                    pass
+            if is_own and _AS_IMPORTED not in self.notes:
+                self.notes.append(_AS_IMPORTED)
+            inputs = [f"TosaInput_{at}" for at in range(len(model.inputs))]
+            outputs = [f"TosaOutput_{at}" for at in range(len(names))]
+            return [self._run(sandbox, self._serialised(sandbox, model), model, calls[0], inputs, outputs)]
+
+    def traced(self) -> dict[str, Traced]:
+        graph = self.model._network.graph
+        results = ((name, node) for node in graph.nodes for name in node.outputs)
+        return {n: Traced(node.op, n) for n, node in results if graph.types[n].dtype is not DType.SHAPE}
+
+    def _serialised(self, sandbox: ToolSandbox, model: Model) -> Path:
+        text, binary = sandbox.folder / "imported.mlir", sandbox.folder / "imported.tosa"
+        text.write_text(model.to_mlir(), encoding="utf-8")
+        _run_tool(sandbox, "tosa-translate", [self._translator, "--serialize", str(text), "-o", str(binary)])
+        return binary
+
+    def _run(
+        self,
+        sandbox: ToolSandbox,
+        file: Path,
+        model: Model,
+        arrays: Arrays,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+    ) -> dict[str, np.ndarray]:
+        """`inputs` and `outputs` are the file's names for the model's."""
+        given, results = ([f"{side}{at}.npy" for at in range(len(n))] for side, n in (("in", inputs), ("out", outputs)))
+        for spec, name in zip(model.inputs, given):
+            write_result(sandbox.folder / name, arrays[spec.name].view(spec.element.signless.numpy), spec.element)
+        description = sandbox.folder / "desc.json"
+        fields = {"ifm_name": inputs, "ifm_file": given, "ofm_name": outputs, "ofm_file": results}
+        description.write_text(json.dumps({"tosa_file": file.name, **fields}))
+        schema = Path(self._runner).with_name("tosa.fbs")
+        options = ["--test_desc", str(description), "--operator_fbs", str(schema), "--tosa_level", "NONE"]
+        _run_tool(sandbox, self.label, [self._runner, *options])
+        return {spec.name: _result(sandbox.folder / name, spec) for spec, name in zip(model.outputs, results)}
+
+
+def _run_tool(sandbox: ToolSandbox, name: str, command: list[str]) -> None:
+    done = sandbox.run(name, command)
+    if done.returncode:
+        said = " ".join((done.stderr + done.stdout).decode(errors="replace").split())[:400]
+        raise BackendError(f"{name} cannot take this graph: {said or f'it ended with status {done.returncode}'}")
+
+
+def _result(path: Path, spec: TensorSpec) -> np.ndarray:
+    """Narrow floats come as raw bits, and some integers wider than they are."""
+    array = read_arrays(path)
+    assert isinstance(array, np.ndarray)
+    return array.view(spec.dtype) if array.itemsize == spec.dtype.itemsize else array.astype(spec.dtype)
