@@ -51,7 +51,9 @@ class Value:
 
     def __truediv__(self, other: Any) -> "Value":
         a, b = self.builder.aligned(self, other)
-        return self.builder.node("DIVIDE", [a, b], [TensorType(np.broadcast_shapes(a.shape, b.shape), a.dtype)])[0]
+        return self.builder.node(
+            "DIVIDE", [a, b], [TensorType(np.broadcast_shapes(a.shape, b.shape), a.dtype)]
+        )[0]
 
     def __neg__(self) -> "Value":
         zero = self.builder.scalar(0, self.dtype)
@@ -198,7 +200,9 @@ class Builder:
     def ops(self, op: str, *operands: Value, dtype: DType | None = None, **attributes: Any) -> list[Value]:
         """All of an op's results. `dtype` chooses among the types that they may have."""
         attributes = complete_attributes(op, attributes)
-        results = result_types(op, [Operand(x.shape, x.dtype, x.constant) for x in operands], attributes, dtype)
+        results = result_types(
+            op, [Operand(x.shape, x.dtype, x.constant) for x in operands], attributes, dtype
+        )
         return self.node(op, operands, results, attributes)
 
     def node(
@@ -234,7 +238,10 @@ class Builder:
         taken, given = [x.type for x in start], _result_types(step)
         if taken != given:
             raise Unsupported(f"its body takes {_shown(taken)}, but gives {_shown(given)}")
-        attributes = {"cond_graph": test, "body_graph": replace(step, outputs=step.outputs + _names(captured))}
+        attributes = {
+            "cond_graph": test,
+            "body_graph": replace(step, outputs=step.outputs + _names(captured)),
+        }
         operands = [*start, *captured]
         return self.node("WHILE_LOOP", operands, [x.type for x in operands], attributes)[: len(start)]
 
@@ -243,7 +250,9 @@ class Builder:
         first = self.constant(0, DType.INT32)
         if count == 1:
             return list(body(first, *start))
-        return self.loop([first, *start], lambda i, *_: [i < count], lambda i, *xs: [i + 1, *body(i, *xs)])[1:]
+        return self.loop([first, *start], lambda i, *_: [i < count], lambda i, *xs: [i + 1, *body(i, *xs)])[
+            1:
+        ]
 
     def _closed(self, like: Sequence[Value], *bodies: Body) -> tuple[list[Graph], list[Value]]:
         """A graph for each body. What any of them uses from outside becomes a further input of all."""

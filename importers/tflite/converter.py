@@ -51,7 +51,9 @@ def convert(operators: Sequence[Operator]) -> Converted:
             raise Unsupported("; ".join(unsupported))
         graph = assemble(document, {name: t.shape for name, t in zip(document.main.inputs, part.inputs)})
     except (InvalidModel, Unsupported) as error:
-        raise Unsupported(f"the TFLite converter's TOSA is unusable: {_named(str(error), culprits)}") from None
+        raise Unsupported(
+            f"the TFLite converter's TOSA is unusable: {_named(str(error), culprits)}"
+        ) from None
     inputs, outputs = dict(zip(graph.inputs, part.inputs)), dict(zip(part.outputs, graph.outputs))
     return Converted(graph, inputs, outputs)
 

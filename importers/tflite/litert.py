@@ -44,5 +44,7 @@ def interpret(
             raise Refused(f"it ended with status {done.returncode}. {last[:300]}".strip())
         outcome: Any = pickle.loads(answer.read_bytes())
     if isinstance(outcome, str):
-        raise Refused(re.sub(r"\S+\.(cc|h):\d+ ", "", " ".join(outcome.split())).replace("Node n", " Node n")[:400])
+        raise Refused(
+            re.sub(r"\S+\.(cc|h):\d+ ", "", " ".join(outcome.split())).replace("Node n", " Node n")[:400]
+        )
     return Outcome(*outcome)

@@ -9,6 +9,8 @@ from ...core.graph import DType, Graph, InvalidModel, LoadOptions, Network, Surv
 from ...core.graph.cutting import cut
 from ..tosa.interface import OpenDimension, signature_of
 from .builder import pruned
+from .dtypes import DTYPES, dtype_of
+from .facts import Facts, facts_of
 from .file.model import Function, Operator, Subgraph
 from .file.read import File, read
 from .lowering import STRUCTURAL_OPS, lower
@@ -16,7 +18,6 @@ from .mediapipe import TRANSPOSE_CONV_WITH_BIAS, to_builtins
 from .rewrites import rewrite
 from .rules import CONVERTED, CUSTOM_OPS, ON_COMPLEX, RULES
 from .shapes import chosen_shapes, foldable, settle
-from .dtypes import DTYPES, dtype_of
 
 # These may stand between ops, but cannot be inputs or outputs.
 _INNER_TYPES = ("COMPLEX64", "RESOURCE")
@@ -30,16 +31,22 @@ class Imported:
     content: bytes
     signature_key: str | None
     function: Function
+    facts: Facts
     notes: tuple[str, ...]
 
     def network(self, outputs: Sequence[str] = ()) -> Network:
         function = self.function
-        tensors = {alias: name for name, alias in function.output_aliases.items() if alias not in self.graph.types}
+        tensors = {
+            alias: name for name, alias in function.output_aliases.items() if alias not in self.graph.types
+        }
         graph = pruned(cut(self.graph, [tensors.get(name, name) for name in outputs] or self.graph.outputs))
         unsigned = {tensor.name: DType.UINT8 for tensor in function.tensors if tensor.was_unsigned}
         signature = signature_of(graph, unsigned)
         inputs, results = (
-            tuple(replace(s, alias=aliases.get(s.name), unsigned_bits=False) for s in specs)
+            tuple(
+                replace(s, alias=aliases.get(s.name), unsigned_bits=False, **self.facts.get(s.name, {}))
+                for s in specs
+            )
             for specs, aliases in (
                 (signature.inputs, function.input_aliases),
                 (signature.outputs, function.output_aliases),
@@ -71,7 +78,9 @@ def survey_content(content: bytes, options: LoadOptions) -> Survey:
             unsupported.append(str(error))
         except OpenDimension as error:
             notes.append(str(error))
-    return Survey("TFLite", str(file.version), signature, dict(ops), parameters, tuple(unsupported), tuple(notes))
+    return Survey(
+        "TFLite", str(file.version), signature, dict(ops), parameters, tuple(unsupported), tuple(notes)
+    )
 
 
 def chosen_function(file: File, options: LoadOptions) -> tuple[str | None, Function]:
@@ -80,7 +89,9 @@ def chosen_function(file: File, options: LoadOptions) -> tuple[str | None, Funct
     return (key, file.signatures[key]) if key in file.signatures else (None, file.default)
 
 
-def _imported(content: bytes, file: File, key: str | None, function: Function, options: LoadOptions) -> Imported:
+def _imported(
+    content: bytes, file: File, key: str | None, function: Function, options: LoadOptions
+) -> Imported:
     main = function.graph
     if not main.outputs:
         raise InvalidModel("the graph has no outputs")
@@ -89,13 +100,15 @@ def _imported(content: bytes, file: File, key: str | None, function: Function, o
     shapes = chosen_shapes(main, _by_tensor_names(options, function))
     to_builtins(main)
     settle(main, shapes)
+    facts, notes = facts_of(content, file, function)
     rewrite(main)
     graph = lower(main, [tensor.name for tensor in function.tensors])
-    notes = []
     if len(file.signatures) > 1 and options.function is None:
         known = ", ".join(map(repr, file.signatures))
-        notes.append(f"the file has the signatures {known}; this is {key or 'main'!r}, and --function picks another")
-    return Imported(graph, content, key, function, tuple(notes))
+        notes.append(
+            f"the file has the signatures {known}; this is {key or 'main'!r}, and --function picks another"
+        )
+    return Imported(graph, content, key, function, facts, tuple(notes))
 
 
 def _by_tensor_names(options: LoadOptions, function: Function) -> LoadOptions:
@@ -104,7 +117,9 @@ def _by_tensor_names(options: LoadOptions, function: Function) -> LoadOptions:
     return replace(
         options,
         input_shapes={names.get(key, key): shape for key, shape in options.input_shapes.items()},
-        shape_hints={names.get(k, k) if isinstance(k, str) else k: shape for k, shape in options.shape_hints.items()},
+        shape_hints={
+            names.get(k, k) if isinstance(k, str) else k: shape for k, shape in options.shape_hints.items()
+        },
     )
 
 

@@ -10,11 +10,11 @@ from ...core.graph.errors import blaming
 from ...core.system.limits import NESTING, SUBGRAPH_USES
 from .builder import Builder, Value
 from .converter import Converted, convert
+from .dtypes import DTYPES, dtype_of, type_of
 from .file.model import Operator, Subgraph, Tensor
 from .rules import is_converted, rule_for
 from .rules.quantised import flipped
 from .rules.recurrent import declare_state
-from .dtypes import DTYPES, dtype_of, type_of
 
 # The value of a resource tensor is its variable's name.
 Held = Any
@@ -116,7 +116,9 @@ class _Frame:
         if is_converted(op):
             return [self._copied(tensor) for tensor in op.outputs]
         # A tensor without elements stands for one that is left out, or is the shape of a scalar.
-        operands = [self.value(t) if t and (0 not in t.shape or t.type == "RESOURCE") else None for t in op.inputs]
+        operands = [
+            self.value(t) if t and (0 not in t.shape or t.type == "RESOURCE") else None for t in op.inputs
+        ]
         if op.op in STRUCTURAL_OPS:
             return STRUCTURAL_OPS[op.op](self, op, *operands)
         results = rule_for(op)(self.g, op, *operands)
@@ -153,12 +155,16 @@ class _Frame:
 
 def _checked(value: Value, tensor: Tensor) -> Value:
     if value.type != type_of(tensor):
-        raise Unsupported(f"tensor {tensor.name!r} works out as {value.type}, but LiteRT has {type_of(tensor)}")
+        raise Unsupported(
+            f"tensor {tensor.name!r} works out as {value.type}, but LiteRT has {type_of(tensor)}"
+        )
     return value
 
 
 def _if(frame: _Frame, op: Operator, condition: Value, *operands: Held) -> list[Held]:
-    then, otherwise = (partial(frame.call, op[f"{side}SubgraphIndex"], *operands) for side in ("then", "else"))
+    then, otherwise = (
+        partial(frame.call, op[f"{side}SubgraphIndex"], *operands) for side in ("then", "else")
+    )
     return frame.g.branch(condition, _of_tensors(then), _of_tensors(otherwise))
 
 
@@ -194,7 +200,9 @@ def _while(frame: _Frame, op: Operator, *operands: Held) -> list[Held]:
 def _call_once(frame: _Frame, op: Operator) -> list[Held]:
     """Constants that it assigns become initial values. Anything else runs in the first call."""
     g, init = frame.g, op["initSubgraphIndex"]
-    handles = {inner.outputs[0]: _handle(frame, inner)[0] for inner in init.operators if inner.op == "VAR_HANDLE"}
+    handles = {
+        inner.outputs[0]: _handle(frame, inner)[0] for inner in init.operators if inner.op == "VAR_HANDLE"
+    }
     rest = [inner for inner in init.operators if inner.op != "VAR_HANDLE"]
     if all(
         inner.op == "ASSIGN_VARIABLE"
@@ -213,7 +221,9 @@ def _call_once(frame: _Frame, op: Operator) -> list[Held]:
 
 
 def _handle(frame: _Frame, op: Operator) -> list[Held]:
-    container, name = ((op[key] or b"").decode(errors="backslashreplace") for key in ("container", "sharedName"))
+    container, name = (
+        (op[key] or b"").decode(errors="backslashreplace") for key in ("container", "sharedName")
+    )
     return [f"{container}/{name}" if container else name]
 
 
@@ -232,7 +242,9 @@ STRUCTURAL_OPS: Mapping[str, Callable[..., list[Held]]] = {
     "CALL_ONCE": _call_once,
     "IF": _if,
     "READ_VARIABLE": _read,
-    "STABLEHLO_COMPOSITE": lambda frame, op, *operands: frame.call(op["decompositionSubgraphIndex"], *operands),
+    "STABLEHLO_COMPOSITE": lambda frame, op, *operands: frame.call(
+        op["decompositionSubgraphIndex"], *operands
+    ),
     "VAR_HANDLE": _handle,
     "WHILE": _while,
 }

@@ -35,7 +35,9 @@ def _replacement(op: Operator) -> list[Operator]:
     steps: list[Operator] = []
 
     def vector(sizes: list[int] | None = None) -> Tensor:
-        return Tensor(f"{op.name}/shape", "INT32", (4,), value=None if sizes is None else np.array(sizes, np.int32))
+        return Tensor(
+            f"{op.name}/shape", "INT32", (4,), value=None if sizes is None else np.array(sizes, np.int32)
+        )
 
     def computed(name: str, *operands: Tensor) -> Tensor:
         steps.append(Operator(name, list(operands), [vector()]))

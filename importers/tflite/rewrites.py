@@ -13,15 +13,44 @@ RELABEL, ACTIVATION = "RELABEL", "ACTIVATION"
 _FUNCTION = "fusedActivationFunction"
 _LAST_CLAMPING_FUNCTION = 3
 RECURRENT_OPS = frozenset(
-    """BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN LSTM RNN SVDF UNIDIRECTIONAL_SEQUENCE_LSTM
-    UNIDIRECTIONAL_SEQUENCE_RNN""".split()
+    [
+        "BIDIRECTIONAL_SEQUENCE_LSTM",
+        "BIDIRECTIONAL_SEQUENCE_RNN",
+        "LSTM",
+        "RNN",
+        "SVDF",
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        "UNIDIRECTIONAL_SEQUENCE_RNN",
+    ]
 )
 # These may take float activations and quantised weights.
-_HYBRID_OPS = RECURRENT_OPS | {"BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"}
+_HYBRID_OPS = RECURRENT_OPS | {
+    "BATCH_MATMUL",
+    "CONV_2D",
+    "DEPTHWISE_CONV_2D",
+    "FULLY_CONNECTED",
+    "TRANSPOSE_CONV",
+}
 # LiteRT works on these ops' integers as they are, whatever their scales. The converter demands equal ones.
 _BLIND_TO_SCALES = frozenset(
-    """AVERAGE_POOL_2D BATCH_TO_SPACE_ND DEPTH_TO_SPACE GATHER_ND MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD PACK
-    RESIZE_BILINEAR REVERSE_V2 SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT TILE UNPACK""".split()
+    [
+        "AVERAGE_POOL_2D",
+        "BATCH_TO_SPACE_ND",
+        "DEPTH_TO_SPACE",
+        "GATHER_ND",
+        "MAXIMUM",
+        "MAX_POOL_2D",
+        "MINIMUM",
+        "MIRROR_PAD",
+        "PACK",
+        "RESIZE_BILINEAR",
+        "REVERSE_V2",
+        "SPACE_TO_BATCH_ND",
+        "SPACE_TO_DEPTH",
+        "SPLIT",
+        "TILE",
+        "UNPACK",
+    ]
 )
 _REDUCTIONS = ("MEAN", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM")
 # The converter crashes on an op without its table of options.
@@ -71,7 +100,9 @@ def _inner(op: Operator, like: Tensor, **changes: object) -> Tensor:
 
 def _with_plain_options(op: Operator) -> list[Operator]:
     if op[_FUNCTION] > _LAST_CLAMPING_FUNCTION and op.op not in RECURRENT_OPS:
-        raise Unsupported(f"{op}: its fused activation is number {op[_FUNCTION]}, which LiteRT would not apply")
+        raise Unsupported(
+            f"{op}: its fused activation is number {op[_FUNCTION]}, which LiteRT would not apply"
+        )
     if op.op == "FULLY_CONNECTED" and op["weightsFormat"]:
         raise Unsupported(f"{op}: shuffled weights are not supported")
     if op.op in _TABLES and not op.table:
@@ -137,9 +168,17 @@ def _on_one_scale(op: Operator) -> list[Operator]:
         return tensor if is_kept else _inner(op, tensor, quantisation=first.quantisation, value=tensor.value)
 
     inner = replace(op, inputs=list(map(twin, op.inputs)), outputs=list(map(twin, op.outputs)))
-    before = [Operator(RELABEL, [a], [b]) for a, b in zip(op.inputs, inner.inputs) if a is not b and a.value is None]
+    before = [
+        Operator(RELABEL, [a], [b]) for a, b in zip(op.inputs, inner.inputs) if a is not b and a.value is None
+    ]
     after = [Operator(RELABEL, [a], [b]) for a, b in zip(inner.outputs, op.outputs) if a is not b]
     return [*before, inner, *after]
 
 
-_STEPS: list[Callable[[Operator], list[Operator]]] = [_with_plain_options, _pool, _batch_matmul, _softmax, _on_one_scale]
+_STEPS: list[Callable[[Operator], list[Operator]]] = [
+    _with_plain_options,
+    _pool,
+    _batch_matmul,
+    _softmax,
+    _on_one_scale,
+]

@@ -12,18 +12,42 @@ from ...core.graph import InvalidInput, InvalidModel, LoadOptions, Shape, Unsupp
 from ..tosa.interface import input_shapes
 from ..tosa.read import document
 from ..tosa.scope import check_shape
+from .dtypes import dtype_of
 from .file.model import NUMPY_TYPES, Operator, Subgraph, Tensor
 from .file.write import write
 from .litert import Refused, interpret
-from .dtypes import dtype_of
 
 # The positions of the operands whose values decide an op's result shape.
 _SHAPING = {
     **dict.fromkeys(("FILL", "SPLIT", "TRANSPOSE_CONV"), (0,)),
     **dict.fromkeys(
-        """ARG_MAX ARG_MIN BROADCAST_TO EXPAND_DIMS MEAN MIRROR_PAD ONE_HOT PAD PADV2 REDUCE_ALL REDUCE_ANY
-        REDUCE_MAX REDUCE_MIN REDUCE_PROD RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RFFT2D SPARSE_TO_DENSE
-        SUM TILE TOPK_V2 TRANSPOSE CUMSUM REVERSE_V2""".split(),
+        [
+            "ARG_MAX",
+            "ARG_MIN",
+            "BROADCAST_TO",
+            "EXPAND_DIMS",
+            "MEAN",
+            "MIRROR_PAD",
+            "ONE_HOT",
+            "PAD",
+            "PADV2",
+            "REDUCE_ALL",
+            "REDUCE_ANY",
+            "REDUCE_MAX",
+            "REDUCE_MIN",
+            "REDUCE_PROD",
+            "RESHAPE",
+            "RESIZE_BILINEAR",
+            "RESIZE_NEAREST_NEIGHBOR",
+            "RFFT2D",
+            "SPARSE_TO_DENSE",
+            "SUM",
+            "TILE",
+            "TOPK_V2",
+            "TRANSPOSE",
+            "CUMSUM",
+            "REVERSE_V2",
+        ],
         (1,),
     ),
     **dict.fromkeys(("SLICE", "SCATTER_ND", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"), (2,)),
@@ -86,7 +110,9 @@ def foldable(graph: Subgraph) -> list[Operator]:
     known = {tensor for tensor in graph.tensors() if tensor.value is not None}
     ops = []
     for op in graph.operators:
-        is_pure = op.operands and not op.subgraphs and op.custom_options is None and op.op not in _NEVER_FOLDED
+        is_pure = (
+            op.operands and not op.subgraphs and op.custom_options is None and op.op not in _NEVER_FOLDED
+        )
         if op.op in ("SHAPE", "RANK") or (is_pure and known.issuperset(op.operands)):
             ops.append(op)
             known.update(op.outputs)
@@ -109,7 +135,8 @@ def _infer(main: Subgraph) -> None:
     content = write(main)
     # LiteRT learns some shapes only as it runs.
     if not any(
-        op.op == "READ_VARIABLE" or any(t.value is None for t in (op.inputs[1:] if op.op == "SLICE" else _shaping(op)))
+        op.op == "READ_VARIABLE"
+        or any(t.value is None for t in (op.inputs[1:] if op.op == "SLICE" else _shaping(op)))
         for op in main.all_operators()
     ):
         outcome = interpret(content)

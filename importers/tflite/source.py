@@ -14,11 +14,11 @@ from .litert import Refused, interpret
 from .loading import Imported
 from .mediapipe import TRANSPOSE_CONV_WITH_BIAS, to_builtins
 from .rewrites import RECURRENT_OPS, is_hybrid
+from .rules import DETECTION
 from .rules.selection import detection_options
 
 Arrays = Mapping[str, np.ndarray]
 
-_DETECTION = "TFLite_Detection_PostProcess"
 # Its reference kernel leaves out the last channel of each window, and its others do not.
 _WRONG_IN_REFERENCE = "LOCAL_RESPONSE_NORMALIZATION"
 _INTERPOLATED = ("EXP", "LOG", "LOGISTIC", "RSQRT", "SOFTMAX", "TANH")
@@ -28,7 +28,9 @@ _INTERPOLATION_STEPS = 328
 _RECURRENT_SHARE = 0.05
 # Rounding errors are uniform, with a deviation of step / sqrt(12). This is some fourteen of those.
 _HYBRID_MARGIN = 4
-_HYBRID = "LiteRT quantises the activations beside int8 weights at each call, where lowerdeck keeps them in f32"
+_HYBRID = (
+    "LiteRT quantises the activations beside int8 weights at each call, where lowerdeck keeps them in f32"
+)
 
 
 class Allowance(NamedTuple):
@@ -49,23 +51,30 @@ class LiteRT:
         self.results = {tensor.name: op for op in main.operators for tensor in op.outputs}
         if to_builtins(main):
             self._content, tensors, self._subgraph = write(main), main.tensors(), 0
-            self.notes.append(f"LiteRT's reference kernels lack {TRANSPOSE_CONV_WITH_BIAS}, and ran TRANSPOSE_CONV")
+            self.notes.append(
+                f"LiteRT's reference kernels lack {TRANSPOSE_CONV_WITH_BIAS}, and ran TRANSPOSE_CONV"
+            )
         self._kernels = "BUILTIN_REF"
         if any(op.op == _WRONG_IN_REFERENCE for op in main.all_operators()):
             self._kernels = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-            self.notes.append(f"LiteRT ran its optimised kernels, since its reference has {_WRONG_IN_REFERENCE} wrong")
+            self.notes.append(
+                f"LiteRT ran its optimised kernels, since its reference has {_WRONG_IN_REFERENCE} wrong"
+            )
         own = set(function.tensors)
         self._numbers = {tensor.name: number for number, tensor in enumerate(tensors) if tensor in own}
         self.tensors = {tensor.name: tensor for tensor in function.tensors}
 
     def run(self, calls: Sequence[Arrays], names: Sequence[str]) -> list[dict[str, np.ndarray]]:
         """The named tensors after each of a row of calls."""
-        detections = [op for op in map(self.results.get, names) if op and op.op == _DETECTION]
+        detections = [op for op in map(self.results.get, names) if op and op.op == DETECTION]
         wanted = dict.fromkeys([*names, *(tensor.name for op in detections for tensor in op.outputs)])
         try:
             outcome = interpret(
                 self._content,
-                [{self._numbers[name]: np.asarray(array, order="C") for name, array in call.items()} for call in calls],
+                [
+                    {self._numbers[name]: np.asarray(array, order="C") for name, array in call.items()}
+                    for call in calls
+                ],
                 [self._numbers[name] for name in wanted],
                 kernels=self._kernels,
                 signature=self._key,
@@ -89,7 +98,9 @@ class LiteRT:
             if any(map(is_hybrid, inner)):
                 return Allowance(_RECURRENT_SHARE * float(np.abs(result).max()), _HYBRID)
             is_clamped = np.abs(result) == np.finfo(np.float32).max
-            return Allowance(np.where(is_clamped, math.inf, 0), "LiteRT clamps an infinite result to the largest f32")
+            return Allowance(
+                np.where(is_clamped, math.inf, 0), "LiteRT clamps an infinite result to the largest f32"
+            )
         if not tensor.quantisation:
             return Allowance(0, "")
         return _integer_allowance(op, tensor, result)

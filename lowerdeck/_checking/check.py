@@ -109,7 +109,9 @@ def check_with(
     own = [spec.name for spec in model.outputs]
     if not set(known) <= set(own):
         if stored:
-            raise InvalidInput(f"the artifact gives only {', '.join(map(repr, own))}, so no more can be expected")
+            raise InvalidInput(
+                f"the artifact gives only {', '.join(map(repr, own))}, so no more can be expected"
+            )
         model = model._with_outputs(list(dict.fromkeys([*own, *known])))
     runtime = runtime_for(model, options.against)
     calls = inputs_of_calls(model.inputs, inputs, call_count(model, options.calls), options.seed)
@@ -143,7 +145,9 @@ def check_with(
     return report
 
 
-def _refuse_misuse(model: Model, target: str, inputs: object, expected: Mapping[str, Any] | None, options: CheckOptions) -> None:
+def _refuse_misuse(
+    model: Model, target: str, inputs: object, expected: Mapping[str, Any] | None, options: CheckOptions
+) -> None:
     if not isinstance(model, Model):
         raise InvalidInput(f"check takes what lowerdeck.load returns, not {type(model).__name__}")
     if expected is not None and not (isinstance(expected, Mapping) and expected):
@@ -151,7 +155,9 @@ def _refuse_misuse(model: Model, target: str, inputs: object, expected: Mapping[
     if expected and inputs is None and model.inputs:
         raise InvalidInput("expected results need the inputs that they came from")
     if target == ORACLE and not expected and not options.against:
-        raise InvalidInput("the oracle can only be checked against expected results: pass --expected, or --against source")
+        raise InvalidInput(
+            "the oracle can only be checked against expected results: pass --expected, or --against source"
+        )
 
 
 def _as_result(given: np.ndarray, spec: TensorSpec) -> np.ndarray:
@@ -192,7 +198,9 @@ def _with_compiled(
     return report
 
 
-def _is_reproduced(target: Target, reference: Reference, results: Sequence[Arrays], options: CompileOptions) -> bool:
+def _is_reproduced(
+    target: Target, reference: Reference, results: Sequence[Arrays], options: CompileOptions
+) -> bool:
     session = Session(compile_with(reference.model, [target], options))
     return all(
         array.tobytes() == stored[name].tobytes()

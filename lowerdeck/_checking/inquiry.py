@@ -70,7 +70,9 @@ class Inquiry:
         """For results whose ops are out of reach: `notes` says where the outputs tell little."""
         self.notes += [note for call in range(len(self._results)) for note in self._rounding_notes(call)][-1:]
         if self._is_saturated():
-            self.notes.append("the outputs are saturated or coarse, and could hide an error; try other inputs")
+            self.notes.append(
+                "the outputs are saturated or coarse, and could hide an error; try other inputs"
+            )
 
     def _judged(self, spec: TensorSpec, call: int) -> Exhibit:
         actual, wanted = self._results[call][spec.name], self._reference.results[call][spec.name]

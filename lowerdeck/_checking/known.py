@@ -37,7 +37,9 @@ def known_exhibits(
     """`results` are the oracle's and the compiled one. `known` is a label, the result, and its bound."""
     (wanted, actual), (label, given, bound) = results, known
     name, dtype = spec.name, spec.element
-    exhibits = [Exhibit(compare((name, ORACLE, label), wanted, given, dtype, bound, call), wanted, given, bound)]
+    exhibits = [
+        Exhibit(compare((name, ORACLE, label), wanted, given, dtype, bound, call), wanted, given, bound)
+    ]
     if actual is not None:
         is_right = all(c.ok for c in report.comparisons if (c.tensor, c.reference) == (name, ORACLE))
         if is_right and fits(given, wanted) and not has_own_rule(spec, tolerance):

@@ -18,7 +18,10 @@ def matched(model: Model, session: Session) -> Model:
             model = model._with_outputs(names)
         except InvalidInput:
             raise _not_of("gives", session.outputs, model.outputs) from None
-    for verb, stored, own in (("takes", session.inputs, model.inputs), ("gives", session.outputs, model.outputs)):
+    for verb, stored, own in (
+        ("takes", session.inputs, model.inputs),
+        ("gives", session.outputs, model.outputs),
+    ):
         if [(spec.name, spec.type) for spec in stored] != [(spec.name, spec.type) for spec in own]:
             raise _not_of(verb, stored, own)
     return model

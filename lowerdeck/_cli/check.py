@@ -36,7 +36,9 @@ def check(
     ] = None,
     against: Annotated[
         str | None,
-        typer.Option("--against", metavar="source", help="Also compare with LiteRT, or Arm's reference model."),
+        typer.Option(
+            "--against", metavar="source", help="Also compare with LiteRT, or Arm's reference model."
+        ),
     ] = None,
     artifact_path: Annotated[
         Path | None, typer.Option("--artifact", metavar="FILE", help="Judge this .vmfb, not a fresh compile.")
@@ -75,7 +77,9 @@ def check(
         )
     artifact = read_artifact(artifact_path) if artifact_path else None
     # The artifact's shapes settle what the file leaves open.
-    hints: dict[str | int, Shape] = given.shapes if given or not artifact else {spec.name: spec.shape for spec in artifact.inputs}
+    hints: dict[str | int, Shape] = (
+        given.shapes if given or not artifact else {spec.name: spec.shape for spec in artifact.inputs}
+    )
     load = options.load_options(input_shapes, outputs, random_weights, hints, function)
     options.refuse_overwriting(page, [*paths, *given.paths, *known.paths, *filter(None, [artifact_path])])
     targets = options.chosen_targets(targets, device)

@@ -21,7 +21,9 @@ def _rounded_once(function: Callable[..., Array]) -> Composite:
     return apply
 
 
-def lstm(sums: Array, weights: Array, h0: Array, c0: Array, *, cell_clip: float, jitter: Jitter | None) -> list[Array]:
+def lstm(
+    sums: Array, weights: Array, h0: Array, c0: Array, *, cell_clip: float, jitter: Jitter | None
+) -> list[Array]:
     """`sums` is [steps, batch, 1, 4 * units], for the input, forget and output gates and the candidate."""
 
     def gate(z: Array) -> Array:
@@ -38,7 +40,9 @@ def lstm(sums: Array, weights: Array, h0: Array, c0: Array, *, cell_clip: float,
         z = from_input + h @ matrix
         if jitter:
             magnitude = np.abs(from_input) + np.abs(h) @ np.abs(matrix)
-            error = jitter.sum_error(z, magnitude, len(matrix) + 1) + jitter.factor_error(np.matmul, h, matrix)
+            error = jitter.sum_error(z, magnitude, len(matrix) + 1) + jitter.factor_error(
+                np.matmul, h, matrix
+            )
             z = jitter.rounded(z, DType.FP32, error)
         entry, forget, output, candidate = np.split(z, 4, axis=1)
         c = np.clip(gate(forget) * c + gate(entry) * tanh(candidate), -cell_clip, cell_clip)
@@ -49,4 +53,8 @@ def lstm(sums: Array, weights: Array, h0: Array, c0: Array, *, cell_clip: float,
 
 
 # Each takes widened operands, then `jitter` and the attributes by keyword.
-OPERATORS: dict[str, Composite] = {"DIVIDE": _rounded_once(np.divide), "LSTM": lstm, "SQRT": _rounded_once(np.sqrt)}
+OPERATORS: dict[str, Composite] = {
+    "DIVIDE": _rounded_once(np.divide),
+    "LSTM": lstm,
+    "SQRT": _rounded_once(np.sqrt),
+}

@@ -7,9 +7,33 @@ import numpy as np
 from support.tflite_models import case, fed, op, result, stored
 
 INF, NAN = np.inf, np.nan
-EDGES = [0, -0.0, 1e-30, -1e-30, 1e-4, -1e-4, 0.49999997, 0.5, -0.5, 1, -1, 1.5, -1.5, 2.5, -2.5, 3, -3, 6, 6.5]
-EDGES = np.float32([*EDGES, 20, -20, 80, -80, 100, -100, 8388609, -8388609, 3e9, -3e9, 1e30, -1e30, INF, -INF])
-WHOLE = np.int32([0, 1, -1, 2, -2, 3, -3, 7, -7, 49, 255, 46341, -46341, 65536, 2**24 + 1, 2**31 - 1, 1 - 2**31])
+EDGES = [
+    0,
+    -0.0,
+    1e-30,
+    -1e-30,
+    1e-4,
+    -1e-4,
+    0.49999997,
+    0.5,
+    -0.5,
+    1,
+    -1,
+    1.5,
+    -1.5,
+    2.5,
+    -2.5,
+    3,
+    -3,
+    6,
+    6.5,
+]
+EDGES = np.float32(
+    [*EDGES, 20, -20, 80, -80, 100, -100, 8388609, -8388609, 3e9, -3e9, 1e30, -1e30, INF, -INF]
+)
+WHOLE = np.int32(
+    [0, 1, -1, 2, -2, 3, -3, 7, -7, 49, 255, 46341, -46341, 65536, 2**24 + 1, 2**31 - 1, 1 - 2**31]
+)
 # A type, with the scale and zero point of its operands.
 QUANTISED = [("INT8", 0.05, -7), ("UINT8", 0.03, 140), ("INT16", 0.0003, 0)]
 SAME, VALID = 0, 1
@@ -24,7 +48,11 @@ def levels(type, *shape):
     """Random, or without a shape from end to end."""
     limits = np.iinfo(type.lower())
     if not shape:
-        return np.linspace(limits.min, limits.max, 256 if limits.bits == 8 else 2000).round().astype(limits.dtype)
+        return (
+            np.linspace(limits.min, limits.max, 256 if limits.bits == 8 else 2000)
+            .round()
+            .astype(limits.dtype)
+        )
     return random.integers(limits.min, limits.max, shape, limits.dtype, endpoint=True)
 
 
@@ -33,7 +61,9 @@ def each_type(*shape, others=()):
     for type, scale, zero_point in QUANTISED:
         yield fed(levels(type, *shape), scale, zero_point)
     for type in others:
-        yield fed(random.integers(0 if type == "bool" else -9, 2 if type == "bool" else 9, shape).astype(type))
+        yield fed(
+            random.integers(0 if type == "bool" else -9, 2 if type == "bool" else 9, shape).astype(type)
+        )
 
 
 def rescaled(x, factor=1.7, shift=11):
@@ -49,8 +79,27 @@ def pairs(values, others=None):
 
 
 def float_functions():
-    for name in """ABS CEIL FLOOR NEG ROUND SIGN SQUARE SQRT RSQRT LOG EXP TANH LOGISTIC ELU RELU RELU6 RELU_N1_TO_1
-        RELU_0_TO_1 ZEROS_LIKE""".split():
+    for name in [
+        "ABS",
+        "CEIL",
+        "FLOOR",
+        "NEG",
+        "ROUND",
+        "SIGN",
+        "SQUARE",
+        "SQRT",
+        "RSQRT",
+        "LOG",
+        "EXP",
+        "TANH",
+        "LOGISTIC",
+        "ELU",
+        "RELU",
+        "RELU6",
+        "RELU_N1_TO_1",
+        "RELU_0_TO_1",
+        "ZEROS_LIKE",
+    ]:
         yield case(op(name, fed(EDGES)))
     for name in ("SIN", "COS"):
         yield case(op(name, fed(EDGES[:25])), slack=1e-5)
@@ -71,13 +120,15 @@ def float_functions():
 
 def binary_ops():
     finite = EDGES[:-2]
-    for name in "ADD SUB MAXIMUM MINIMUM SQUARED_DIFFERENCE".split():
+    for name in ["ADD", "SUB", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE"]:
         yield case(op(name, *pairs(finite)), slack=1e-37)
     # LiteRT's reference kernels clamp an overflow to the largest float. Its others, and lowerdeck, do not.
     for name in ("MUL", "DIV"):
         yield case(op(name, *pairs(finite[:-2], finite[4:-2])), slack=1e-37)
     moderate = np.float32([0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 7, -7, 49, -49, 41, 0.1, 5.5, 100])
-    yield case(op("POW", *pairs(np.float32([*moderate, INF, -INF, NAN]), np.float32([*moderate[:11], INF, -INF]))))
+    yield case(
+        op("POW", *pairs(np.float32([*moderate, INF, -INF, NAN]), np.float32([*moderate[:11], INF, -INF])))
+    )
     for power in (0.0, 1.0, 2.0, 3.0, -1.0, -2.0, 0.5, -0.5, 1.5, 4.0, 11.0):
         yield case(op("POW", fed(moderate), power))
     yield case(op("POW", *pairs(WHOLE[:9], np.int32([0, 1, 2, 3, 10]))))
@@ -109,28 +160,40 @@ def comparisons_and_casts():
         for values in (np.float32([*EDGES, NAN]), WHOLE, WHOLE.astype(np.int64) << 20):
             yield case(op(name, *pairs(values), to=result("BOOL")))
         for (type, scale, zero_point), factor in itertools.product(QUANTISED[:2], (1, 1.5)):
-            a, b = fed(levels(type)[:, None], scale, zero_point), fed(levels(type), scale * factor, zero_point + 3)
+            a, b = (
+                fed(levels(type)[:, None], scale, zero_point),
+                fed(levels(type), scale * factor, zero_point + 3),
+            )
             yield case(op(name, a, b, to=result("BOOL")))
     for name in ("LOGICAL_AND", "LOGICAL_OR", "EQUAL", "NOT_EQUAL"):
         yield case(op(name, *pairs(np.array([True, False]))))
     yield case(op("LOGICAL_NOT", fed([True, False])))
     types = ("FLOAT32", "INT64", "INT32", "INT16", "INT8", "UINT8", "BOOL", "FLOAT16")
     for source, target in itertools.product(types, types):
-        values = np.array([0, 0.4, 0.5, 0.99, 1.5, 2.5, 100.7, 127, 200, 255, 300, -0.4, -0.99, -1.5, -2.5, -128])
+        values = np.array(
+            [0, 0.4, 0.5, 0.99, 1.5, 2.5, 100.7, 127, 200, 255, 300, -0.4, -0.99, -1.5, -2.5, -128]
+        )
         if "FLOAT" in source and "INT" in target:
-            values = values[(values <= np.iinfo(target.lower()).max) & (values >= np.iinfo(target.lower()).min)]
+            values = values[
+                (values <= np.iinfo(target.lower()).max) & (values >= np.iinfo(target.lower()).min)
+            ]
         values = values if "FLOAT" in source else values.astype(np.int64)
         yield case(op("CAST", fed(values.astype(source.lower())), to=result(target)))
     for type, scale, zero_point in QUANTISED:
         yield case(op("DEQUANTIZE", fed(levels(type), scale, zero_point), to=result()))
-        yield case(op("QUANTIZE", fed(np.float32([*EDGES[:25], *floats(99)])), to=result(type, scale, zero_point)), steps=1)
+        yield case(
+            op("QUANTIZE", fed(np.float32([*EDGES[:25], *floats(99)])), to=result(type, scale, zero_point)),
+            steps=1,
+        )
         yield case(op("CAST", fed(levels(type), scale, zero_point), to=result()))
         for other, factor in itertools.product(QUANTISED, (1, 0.3, 2.7)):
             if (type, other[0]) not in (("UINT8", "INT16"), ("INT16", "UINT8")):
                 to = result(other[0], other[1] * factor, other[2])
                 yield case(op("QUANTIZE", fed(levels(type), scale, zero_point), to=to), steps=1)
     for axis in (0, 1):
-        weights = op("DEQUANTIZE", stored(levels("INT8", 3, 3), [0.1, 0.2, 0.3], [1, 0, -5], axis), to=result())
+        weights = op(
+            "DEQUANTIZE", stored(levels("INT8", 3, 3), [0.1, 0.2, 0.3], [1, 0, -5], axis), to=result()
+        )
         yield case(weights, op("ADD", fed(floats(3, 3)), weights))
     yield case(op("DEQUANTIZE", fed(np.float16([1, -65504, 6e-8])), to=result()))
 
@@ -144,12 +207,17 @@ def quantised_functions():
             return fed(levels(type).reshape(shape), scale * factor, zero_point)
 
         def unit(scale, zero_point, type=type, is_wide=is_wide):
-            return result(type, 2**-15 if is_wide else scale, 0 if is_wide else zero_point + 128 * (type == "UINT8"))
+            return result(
+                type, 2**-15 if is_wide else scale, 0 if is_wide else zero_point + 128 * (type == "UINT8")
+            )
 
         names = {"INT8": "ABS EXP GELU HARD_SWISH ELU RELU_0_TO_1 RELU_N1_TO_1", "INT16": "ABS EXP"}
         for name in ("RELU", "RELU6", *names.get(type, "GELU HARD_SWISH RELU_0_TO_1 RELU_N1_TO_1").split()):
             for factor in (1, 0.4):
-                yield case(op(name, x(), to=rescaled(x(), factor, 11 * (factor != 1))), steps=300 if is_wide and name == "EXP" else 1)
+                yield case(
+                    op(name, x(), to=rescaled(x(), factor, 11 * (factor != 1))),
+                    steps=300 if is_wide and name == "EXP" else 1,
+                )
         for alpha in (0.2, 1.5):
             yield case(op("LEAKY_RELU", x(), to=rescaled(x()), table="LeakyRelu", alpha=alpha), steps=1)
         for factor in (1, 0.1, 4):
@@ -157,7 +225,10 @@ def quantised_functions():
             yield case(op("TANH", x(factor), to=unit(1 / 128, 0)), steps=8 if is_wide else 1)
             for beta in (1.0, 0.5):
                 rows = fed(levels(type, 30, 10), scale * factor, zero_point)
-                yield case(op("SOFTMAX", rows, to=unit(1 / 256, -128), table="Softmax", beta=beta), steps=40 if is_wide else 1)
+                yield case(
+                    op("SOFTMAX", rows, to=unit(1 / 256, -128), table="Softmax", beta=beta),
+                    steps=40 if is_wide else 1,
+                )
         if type != "UINT8":
             positive = fed(levels(type)[levels(type) > max(zero_point, 600 * is_wide)], scale, zero_point)
             for name in ("RSQRT", "LOG", "SQRT"):
@@ -170,7 +241,10 @@ def quantised_functions():
             yield case(op("PRELU", rows, slopes, to=rescaled(rows)), steps=1)
         for name, factor in itertools.product(("Add", "Sub", "Mul"), (1, 0.02, 30)):
             for function in (0, 1, 2, 3) if factor == 1 else (0,):
-                a, b = fed(levels(type, 40, 1), scale, zero_point), fed(levels(type, 40), scale * factor, zero_point)
+                a, b = (
+                    fed(levels(type, 40, 1), scale, zero_point),
+                    fed(levels(type, 40), scale * factor, zero_point),
+                )
                 options = {"table": name, "fusedActivationFunction": function, "potScaleInt16": False}
                 yield case(op(name.upper(), a, b, to=rescaled(a, 1 + factor), **options), steps=1)
         a, b = fed(levels(type, 40, 1), scale, zero_point), fed(levels(type, 40), scale * 0.7, zero_point)
@@ -178,7 +252,16 @@ def quantised_functions():
             yield case(op(name, a, fed(b.fed, scale, zero_point)))
             yield case(op(name, a, b, to=rescaled(a)))
         yield case(op("MUL", a, fed(b.fed, 1e-30, zero_point), table="Mul"))
-        yield case(op("ADD", fed(a.fed, 3e-35, 0), fed(b.fed, 1e-35, 0), to=rescaled(a), table="Add", potScaleInt16=False))
+        yield case(
+            op(
+                "ADD",
+                fed(a.fed, 3e-35, 0),
+                fed(b.fed, 1e-35, 0),
+                to=rescaled(a),
+                table="Add",
+                potScaleInt16=False,
+            )
+        )
         if type == "INT8":
             yield case(op("SQUARED_DIFFERENCE", a, b, to=rescaled(a, 9)), steps=1)
         if type == "UINT8":
@@ -187,7 +270,13 @@ def quantised_functions():
 
 def reductions():
     for x in each_type(2, 5, 7, 3, others=["int32", "int64"]):
-        for axes, keeps in (([1, 2], True), ([1, 2], False), ([-1], False), ([0, 3, 3], True), ([0, 1, 2, 3], False)):
+        for axes, keeps in (
+            ([1, 2], True),
+            ([1, 2], False),
+            ([-1], False),
+            ([0, 3, 3], True),
+            ([0, 1, 2, 3], False),
+        ):
             options = {"table": "Reducer", "keepDims": keeps}
             for name in ("REDUCE_MAX", "REDUCE_MIN"):
                 yield case(op(name, x, axes, **options))
@@ -203,9 +292,20 @@ def reductions():
     for name in ("REDUCE_ALL", "REDUCE_ANY"):
         yield case(op(name, fed(floats(9, 2) > 0), [1], table="Reducer"))
     ties = np.array([[1, 5, 5, 0], [0, 0, 0, 0], [-128, 127, -128, 127], [-128, -128, -127, -127]])
-    for type, name, axis in itertools.product(("float32", "int8", "uint8", "int32", "bool"), ("Max", "Min"), (0, -1)):
+    for type, name, axis in itertools.product(
+        ("float32", "int8", "uint8", "int32", "bool"), ("Max", "Min"), (0, -1)
+    ):
         to, code = (("INT32", 2), ("INT64", 4))[axis]
-        yield case(op(f"ARG_{name.upper()}", fed(ties.astype(type)), axis, to=result(to), table=f"Arg{name}", outputType=code))
+        yield case(
+            op(
+                f"ARG_{name.upper()}",
+                fed(ties.astype(type)),
+                axis,
+                to=result(to),
+                table=f"Arg{name}",
+                outputType=code,
+            )
+        )
     for x, k in itertools.product([fed(ties.astype(t)) for t in ("f4", "i1", "u1", "i4", "i8")], (1, 3)):
         yield case(op("TOPK_V2", x, k, to=[result(x.type), result("INT32")]))
     yield case(op("TOPK_V2", fed([-INF, 2.0, -INF, INF]), 4, to=[result(), result("INT32")]))
@@ -227,14 +327,30 @@ def layouts():
         yield case(op("TILE", x, [1, 2, 1, 3]))
         yield case(op("REVERSE_V2", x, [-2]))
         yield case(op("BROADCAST_TO", x, [3, 2, 4, 6, 4]))
-        yield case(op("CONCATENATION", x, fed(x.fed[..., :1], *([x.scale, x.zero_point] if x.quantisation else [])), table="Concatenation", axis=-1))
+        yield case(
+            op(
+                "CONCATENATION",
+                x,
+                fed(x.fed[..., :1], *([x.scale, x.zero_point] if x.quantisation else [])),
+                table="Concatenation",
+                axis=-1,
+            )
+        )
         for axis in (0, -1):
             yield case(op("PACK", x, x, table="Pack", valuesCount=2, axis=axis))
         yield case(op("UNPACK", x, results=4, table="Unpack", num=4, axis=-3))
         yield case(op("SPLIT", -2, x, results=3, table="Split", numSplits=3))
         yield case(op("SPLIT_V", x, [1, -1, 2], 2, results=3, table="SplitV", numSplits=3))
         yield case(op("SELECT_V2", fed(floats(6, 1) > 0), x, fill, to=rescaled(x, 1, 0)))
-        yield case(op("SELECT", fed([True, False]), x, fed(x.fed[::-1], *([x.scale, x.zero_point] if x.quantisation else [])), to=rescaled(x, 1, 0)))
+        yield case(
+            op(
+                "SELECT",
+                fed([True, False]),
+                x,
+                fed(x.fed[::-1], *([x.scale, x.zero_point] if x.quantisation else [])),
+                to=rescaled(x, 1, 0),
+            )
+        )
         if x.type != "INT16":
             yield case(op("SPACE_TO_DEPTH", x, table="SpaceToDepth", blockSize=2))
             yield case(op("DEPTH_TO_SPACE", x, table="DepthToSpace", blockSize=2))
@@ -262,7 +378,12 @@ def indexing():
         ([-1, 2, 0], [0, 3, 4], [1, 1, 1], {"shrinkAxisMask": 3}),
         ([2, 2, 0], [3, 3, 4], [1, 1, 1], {"shrinkAxisMask": 1, "beginMask": 1}),
         ([0, 1], [0, 4], [1, 2], {"ellipsisMask": 1}),
-        ([1, 0, 0, 2], [3, 0, 0, 3], [1, 1, 1, 1], {"newAxisMask": 2, "ellipsisMask": 4, "shrinkAxisMask": 8}),
+        (
+            [1, 0, 0, 2],
+            [3, 0, 0, 3],
+            [1, 1, 1, 1],
+            {"newAxisMask": 2, "ellipsisMask": 4, "shrinkAxisMask": 8},
+        ),
         ([1], [3], [1], {}),
         ([1, 2, 3], [2, 2, 2], [1, 1, 1], {"offset": True}),
     ):
@@ -277,11 +398,25 @@ def indexing():
         yield case(op("GATHER", x, make(3), table="Gather", axis=1))
         yield case(op("GATHER_ND", x, make([[[1, 3], [0, 2]]])))
     for type in ("INT8", "UINT8"):
-        yield case(op("GATHER", stored(levels(type, 9, 3), 0.1, 3), fed([8, 0]), to=result(type, 0.1, 3), table="Gather"))
-    for table in (stored(floats(9, 3)), stored(levels("INT8", 9, 3), 0.1), stored(levels("INT8", 3, 4), [1, 2, 3])):
+        yield case(
+            op(
+                "GATHER",
+                stored(levels(type, 9, 3), 0.1, 3),
+                fed([8, 0]),
+                to=result(type, 0.1, 3),
+                table="Gather",
+            )
+        )
+    for table in (
+        stored(floats(9, 3)),
+        stored(levels("INT8", 9, 3), 0.1),
+        stored(levels("INT8", 3, 4), [1, 2, 3]),
+    ):
         yield case(op("EMBEDDING_LOOKUP", fed([2, 0, 2]), table, to=result()))
     for axis in (0, 1, -1):
-        yield case(op("ONE_HOT", fed([[0, 3], [-1, 4]]), 4, 2.5, -1.0, to=result(), table="OneHot", axis=axis))
+        yield case(
+            op("ONE_HOT", fed([[0, 3], [-1, 4]]), 4, 2.5, -1.0, to=result(), table="OneHot", axis=axis)
+        )
     for make in (fed, stored):
         yield case(op("SCATTER_ND", make([[1], [3], [1]]), fed(floats(3, 2)), [4, 2], to=result()))
         yield case(op("SPARSE_TO_DENSE", make([[0, 1], [2, 0]]), [3, 2], fed([1.0, 2.0]), -1.0, to=result()))
@@ -301,8 +436,18 @@ def _layer(x, shape, channels, axis, per_channel):
 def layers():
     for x in each_type(2, 7, 8, 4):
         limits = {"steps": 1, "slack": 1e-5}
-        for padding, stride, dilation, function in ((SAME, 1, 1, 0), (SAME, 2, 1, 3), (VALID, 3, 1, 1), (SAME, 1, 2, 2)):
-            options = {"padding": padding, "strideH": stride, "strideW": min(stride, 2), "fusedActivationFunction": function}
+        for padding, stride, dilation, function in (
+            (SAME, 1, 1, 0),
+            (SAME, 2, 1, 3),
+            (VALID, 3, 1, 1),
+            (SAME, 1, 2, 2),
+        ):
+            options = {
+                "padding": padding,
+                "strideH": stride,
+                "strideW": min(stride, 2),
+                "fusedActivationFunction": function,
+            }
             dilated = options | {"dilationHFactor": dilation, "dilationWFactor": dilation}
             for depth in (4, 2) if stride == 2 and x.type != "INT16" else (4,):
                 weights, bias, to = _layer(x, (6, 3, 2, depth), 6, 0, stride == 1)
@@ -310,21 +455,44 @@ def layers():
             weights, bias, to = _layer(x, (1, 3, 2, 8), 8, 3, stride == 1)
             # Old files leave the multiplier wrong, and LiteRT goes by the shapes.
             dilated["depthMultiplier"] = 2 if stride == 1 else 0
-            yield case(op("DEPTHWISE_CONV_2D", x, weights, bias, to=to, table="DepthwiseConv2D", **dilated), **limits)
+            yield case(
+                op("DEPTHWISE_CONV_2D", x, weights, bias, to=to, table="DepthwiseConv2D", **dilated), **limits
+            )
             for name in ("AVERAGE_POOL_2D", "MAX_POOL_2D", *["L2_POOL_2D"] * (not x.quantisation)):
-                yield case(op(name, x, table="Pool2D", filterHeight=3 * dilation**2, filterWidth=2, **options), **limits)
+                yield case(
+                    op(name, x, table="Pool2D", filterHeight=3 * dilation**2, filterWidth=2, **options),
+                    **limits,
+                )
             for extra in range(2 if stride > 1 else 1):
                 weights, bias, to = _layer(x, (3, 3, 4, 4), 3, 0, True)
-                sizes = [(7 * stride - extra, 8 * min(stride, 2)), (6 * stride + 3 + extra, 7 * min(stride, 2) + 4)][padding]
+                sizes = [
+                    (7 * stride - extra, 8 * min(stride, 2)),
+                    (6 * stride + 3 + extra, 7 * min(stride, 2) + 4),
+                ][padding]
                 operands = [[2, *sizes, 3], weights, x, *[bias] * (not extra)]
                 yield case(op("TRANSPOSE_CONV", *operands, to=to, table="TransposeConv", **options), **limits)
         for keeps, depth, has_bias in ((True, 4, True), (False, 4, False), (False, 56, True)):
             weights, bias, to = _layer(x, (5, depth), 5, 0, keeps)
             options = {"table": "FullyConnected", "keepNumDims": keeps, "fusedActivationFunction": int(keeps)}
-            yield case(op("FULLY_CONNECTED", x, weights, bias if has_bias else None, to=to, **options), **limits)
+            yield case(
+                op("FULLY_CONNECTED", x, weights, bias if has_bias else None, to=to, **options), **limits
+            )
         for adjoint, shape in ((False, (4, 3)), (True, (2, 1, 3, 8))) if x.type != "UINT8" else ():
-            other = fed(levels(x.type, *shape), x.scale, x.zero_point) if x.quantisation else fed(floats(*shape))
-            yield case(op("BATCH_MATMUL", x, other, to=rescaled(x, 12), table="BatchMatMul", adjX=adjoint, adjY=adjoint), **limits)
+            other = (
+                fed(levels(x.type, *shape), x.scale, x.zero_point) if x.quantisation else fed(floats(*shape))
+            )
+            yield case(
+                op(
+                    "BATCH_MATMUL",
+                    x,
+                    other,
+                    to=rescaled(x, 12),
+                    table="BatchMatMul",
+                    adjX=adjoint,
+                    adjY=adjoint,
+                ),
+                **limits,
+            )
     for padding in (SAME, VALID):
         options = {"padding": padding, "strideD": 2, "strideH": 1, "strideW": 2, "dilationHFactor": 2}
         operands = fed(floats(1, 6, 5, 6, 2)), floats(3, 2, 3, 2, 3), floats(3)
@@ -335,7 +503,18 @@ def layers():
     weights, bias = stored(levels("INT8", 3, 1, 1, 4), scales), stored([2**30, -(2**30), 9], scales * 0.05)
     yield case(op("CONV_2D", x, weights, bias, table="Conv2D", strideH=1, strideW=1), steps=1)
     nibbles = stored(levels("INT8", 3, 1, 1, 4) >> 4, [0.02, 0.03, 0.04], type="INT4")
-    yield case(op("CONV_2D", x, nibbles, stored([5, -9, 0], [0.001, 0.0015, 0.002]), table="Conv2D", strideH=1, strideW=1), steps=1)
+    yield case(
+        op(
+            "CONV_2D",
+            x,
+            nibbles,
+            stored([5, -9, 0], [0.001, 0.0015, 0.002]),
+            table="Conv2D",
+            strideH=1,
+            strideW=1,
+        ),
+        steps=1,
+    )
     nibbles = stored(levels("INT8", 3, 4) >> 4, 0.03, type="INT4")
     yield case(op("FULLY_CONNECTED", x, nibbles, None, table="FullyConnected"), steps=1)
     spectrum = op("RFFT2D", fed(floats(2, 1, 6)), [1, 8], to=result("COMPLEX64"))
@@ -351,10 +530,26 @@ def hybrid_layers():
     x, strides = fed(values), {"strideH": 1, "strideW": 1}
     for scales in (0.01, [0.01, 0.02, 0.03, 0.04]):
         limits = {"slack": 1e-3 if scales == 0.01 else 8}
-        yield case(op("CONV_2D", x, stored(levels("INT8", 4, 1, 1, 4).clip(-127), scales), floats(4), table="Conv2D", **strides), **limits)
-        yield case(op("FULLY_CONNECTED", x, stored(levels("INT8", 4, 4), scales), floats(4), table="FullyConnected"), slack=1e-3)
+        yield case(
+            op(
+                "CONV_2D",
+                x,
+                stored(levels("INT8", 4, 1, 1, 4).clip(-127), scales),
+                floats(4),
+                table="Conv2D",
+                **strides,
+            ),
+            **limits,
+        )
+        yield case(
+            op("FULLY_CONNECTED", x, stored(levels("INT8", 4, 4), scales), floats(4), table="FullyConnected"),
+            slack=1e-3,
+        )
     weights = stored(levels("INT8", 1, 1, 1, 4), [0.01, 0.02, 0.03, 0.04], axis=3)
-    yield case(op("DEPTHWISE_CONV_2D", x, weights, floats(4), table="DepthwiseConv2D", depthMultiplier=1, **strides), slack=8)
+    yield case(
+        op("DEPTHWISE_CONV_2D", x, weights, floats(4), table="DepthwiseConv2D", depthMultiplier=1, **strides),
+        slack=8,
+    )
     for weights in (stored(levels("UINT8", 4, 4), 0.01), stored(levels("INT8", 4, 4) >> 4, 0.1, type="INT4")):
         yield case(op("FULLY_CONNECTED", x, weights, None, table="FullyConnected"), slack=1e-3)
     yield case(op("BATCH_MATMUL", x, stored(levels("INT8", 4, 5), 0.01), table="BatchMatMul"), slack=1e-3)
@@ -362,11 +557,22 @@ def hybrid_layers():
 
 def resizes():
     """LiteRT weighs integer pixels with 10 bits, which is far coarser than a step of int16."""
-    for shape, size in (((3, 4), (6, 8)), ((5, 7), (3, 4)), ((4, 3), (7, 10)), ((1, 1), (3, 2)), ((4, 5), (1, 1)), ((40, 2), (2, 45))):
+    for shape, size in (
+        ((3, 4), (6, 8)),
+        ((5, 7), (3, 4)),
+        ((4, 3), (7, 10)),
+        ((1, 1), (3, 2)),
+        ((4, 5), (1, 1)),
+        ((40, 2), (2, 45)),
+    ):
         for x, (corners, centres) in itertools.product(each_type(1, *shape, 2), ((0, 0), (1, 0), (0, 1))):
             options = {"alignCorners": corners, "halfPixelCenters": centres}
             yield case(op("RESIZE_NEAREST_NEIGHBOR", x, size, table="ResizeNearestNeighbor", **options))
-            yield case(op("RESIZE_BILINEAR", x, size, table="ResizeBilinear", **options), steps=(3 if size[1] > 10 else 1) * (256 if x.type == "INT16" else 1), slack=2e-5)
+            yield case(
+                op("RESIZE_BILINEAR", x, size, table="ResizeBilinear", **options),
+                steps=(3 if size[1] > 10 else 1) * (256 if x.type == "INT16" else 1),
+                slack=2e-5,
+            )
 
 
 FAMILIES = [

@@ -37,7 +37,9 @@ def fed(values, scale=None, zero_point=0, name=""):
 
 def stored(values, scale=None, zero_point=0, axis=0, type=None):
     array = _array(values)
-    return Tensor("", type or array.dtype.name.upper(), array.shape, _quantisation(scale, zero_point, axis), array)
+    return Tensor(
+        "", type or array.dtype.name.upper(), array.shape, _quantisation(scale, zero_point, axis), array
+    )
 
 
 def result(type="FLOAT32", scale=None, zero_point=0, name="", shape=()):
@@ -58,7 +60,9 @@ def op(name, *operands, to=None, results=1, table=None, inner=(), custom=None, *
         to = [Tensor("", like.type, (), like.quantisation) for _ in range(results)]
     outputs = to if isinstance(to, list) else [to]
     version = 2 if name == "BROADCAST_TO" else 1
-    return Operator(name, tensors, outputs, table and f"{table}Options", options, custom, list(inner), version)
+    return Operator(
+        name, tensors, outputs, table and f"{table}Options", options, custom, list(inner), version
+    )
 
 
 def graph(*operators, inputs=None, outputs=None):
@@ -91,7 +95,9 @@ def litert_results(path, inputs, calls=1, kernels="BUILTIN_REF"):
         for entry in interpreter.get_input_details():
             interpreter.set_tensor(entry["index"], inputs[entry["name"]])
         interpreter.invoke()
-        results.append({e["name"]: interpreter.get_tensor(e["index"]) for e in interpreter.get_output_details()})
+        results.append(
+            {e["name"]: interpreter.get_tensor(e["index"]) for e in interpreter.get_output_details()}
+        )
     return results
 
 
@@ -107,7 +113,9 @@ class Case:
     def __str__(self):
         last = self.operators[-1]
         tensors = (*(t for o in self.operators for t in o.operands[:3]), last.outputs[0])
-        shown = " ".join(f"{t.type}{list(t.shape)}" + (f"@{t.scale:.3g}" if t.quantisation else "") for t in tensors)
+        shown = " ".join(
+            f"{t.type}{list(t.shape)}" + (f"@{t.scale:.3g}" if t.quantisation else "") for t in tensors
+        )
         return f"{'+'.join(o.op for o in self.operators)} {shown} {last.options or ''}"
 
     def complaints(self, actual, wanted):

@@ -54,13 +54,27 @@ def integer_lstm(features="", reach=1.0, **options):
     hidden = (reach / 127, -1)
     inner = [*(result("INT16", 2**-12) for _ in range(4)), result("INT8", *hidden)]
     x = fed(levels("INT8", *_sequence(options.get("timeMajor")).shape), 0.02, 5)
-    operands = [x, *parts, state((BATCH, width), "INT8", *hidden), state((BATCH, UNITS), "INT16", 2**-12), *norms]
+    operands = [
+        x,
+        *parts,
+        state((BATCH, width), "INT8", *hidden),
+        state((BATCH, UNITS), "INT16", 2**-12),
+        *norms,
+    ]
     options |= {"table": "UnidirectionalSequenceLSTM", "fusedActivationFunction": 4}
     return op("UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, to=result("INT8", *hidden), inner=inner, **options)
 
 
 def lstms():
-    for features in ("", "coupled", "peephole", "projection", "norm", "diagonal", "coupled peephole projection norm"):
+    for features in (
+        "",
+        "coupled",
+        "peephole",
+        "projection",
+        "norm",
+        "diagonal",
+        "coupled peephole projection norm",
+    ):
         yield case(float_lstm(features), slack=2e-5)
         yield case(float_lstm(features, timeMajor=True, cellClip=0.4, projClip=0.2), slack=2e-5)
     for function in (1, 2, 3):
@@ -82,7 +96,13 @@ def lstms():
         sides = [part for features in ("", "peephole") for part in _lstm_parts(features)[0]]
         extra = [_weights(UNITS, FEATURES) if aux == "linked" else None for _ in range(8)]
         second = fed(_sequence(is_time_major)) if aux else None
-        operands = [fed(_sequence(is_time_major)), *sides, *(state((BATCH, UNITS)) for _ in range(4)), second, *extra]
+        operands = [
+            fed(_sequence(is_time_major)),
+            *sides,
+            *(state((BATCH, UNITS)) for _ in range(4)),
+            second,
+            *extra,
+        ]
         options = {"timeMajor": is_time_major, "mergeOutputs": is_time_major, "fusedActivationFunction": 4}
         name, table = "BIDIRECTIONAL_SEQUENCE_LSTM", "BidirectionalSequenceLSTM"
         yield case(op(name, *operands, results=2 - is_time_major, table=table, **options), **NEAR)
@@ -92,17 +112,38 @@ def rnns():
     def parts():
         return [_weights(UNITS, FEATURES), _weights(UNITS, UNITS), _weights(UNITS), state((BATCH, UNITS))]
 
-    yield case(op("RNN", fed(floats(BATCH, FEATURES)), *parts(), table="RNN", fusedActivationFunction=1), **NEAR)
+    yield case(
+        op("RNN", fed(floats(BATCH, FEATURES)), *parts(), table="RNN", fusedActivationFunction=1), **NEAR
+    )
     for is_time_major in (False, True):
         options = {"timeMajor": is_time_major, "fusedActivationFunction": 4}
         x = fed(_sequence(is_time_major))
         yield case(op("UNIDIRECTIONAL_SEQUENCE_RNN", x, *parts(), table="SequenceRNN", **options), **NEAR)
-        for aux in ([None] * 3, [fed(_sequence(is_time_major)), *(_weights(UNITS, FEATURES) for _ in range(2))]):
+        for aux in (
+            [None] * 3,
+            [fed(_sequence(is_time_major)), *(_weights(UNITS, FEATURES) for _ in range(2))],
+        ):
             options |= {"table": "BidirectionalSequenceRNN", "mergeOutputs": is_time_major}
-            yield case(op("BIDIRECTIONAL_SEQUENCE_RNN", x, *parts(), *parts(), *aux, results=2 - is_time_major, **options), **NEAR)
+            yield case(
+                op(
+                    "BIDIRECTIONAL_SEQUENCE_RNN",
+                    x,
+                    *parts(),
+                    *parts(),
+                    *aux,
+                    results=2 - is_time_major,
+                    **options,
+                ),
+                **NEAR,
+            )
     for rank, memory in ((1, 1), (2, 3)):
         filters, options = UNITS * rank, {"table": "SVDF", "rank": rank, "fusedActivationFunction": 1}
-        operands = [_weights(filters, FEATURES), _weights(filters, memory), _weights(UNITS), state((BATCH, filters * memory))]
+        operands = [
+            _weights(filters, FEATURES),
+            _weights(filters, memory),
+            _weights(UNITS),
+            state((BATCH, filters * memory)),
+        ]
         yield case(op("SVDF", fed(floats(BATCH, FEATURES)), *operands, **options), **NEAR)
         operands = [
             fed(levels("INT8", BATCH, FEATURES), 0.02, 5),
@@ -131,7 +172,11 @@ def detections():
         if is_quantised:
             # Few levels make many ties.
             scores = fed(levels("UINT8", 1, 40, columns) & 0xE0, 1 / 256)
-            operands = [fed(levels("UINT8", 1, 40, 4), 0.02, 120), scores, stored((anchors * 255).astype(np.uint8), 1 / 255)]
+            operands = [
+                fed(levels("UINT8", 1, 40, 4), 0.02, 120),
+                scores,
+                stored((anchors * 255).astype(np.uint8), 1 / 255),
+            ]
         yield case(detection(operands))
         for options in ({}, {"detections_per_class": 1}, {"nms_score_threshold": 0.95, "max_detections": 30}):
             yield case(detection(operands, use_regular_nms=True, **options))
@@ -140,7 +185,17 @@ def detections():
             yield case(detection(operands, max_classes_per_detection=2))
     boxes, scores = fed(random.random((30, 4), np.float32)), fed(random.random(30, np.float32))
     for count, limit, least in ((5, 0.3, 0.1), (40, 0.1, 0.5)):
-        yield case(op("NON_MAX_SUPPRESSION_V4", boxes, scores, count, limit, least, to=[result("INT32"), result("INT32")]))
+        yield case(
+            op(
+                "NON_MAX_SUPPRESSION_V4",
+                boxes,
+                scores,
+                count,
+                limit,
+                least,
+                to=[result("INT32"), result("INT32")],
+            )
+        )
         to = [result("INT32"), result(), result("INT32")]
         yield case(op("NON_MAX_SUPPRESSION_V5", boxes, scores, count, limit, least, 0.0, to=to))
 

@@ -11,7 +11,11 @@ from ....core.graph import Shape
 
 NUMPY_TYPES: dict[str, Any] = {
     **{name: np.dtype(name.lower()) for name in ("FLOAT16", "FLOAT32", "FLOAT64", "COMPLEX64", "BOOL")},
-    **{f"{sign}INT{bits}": np.dtype(f"{sign}int{bits}".lower()) for sign in ("", "U") for bits in (8, 16, 32, 64)},
+    **{
+        f"{sign}INT{bits}": np.dtype(f"{sign}int{bits}".lower())
+        for sign in ("", "U")
+        for bits in (8, 16, 32, 64)
+    },
     "BFLOAT16": np.dtype(ml_dtypes.bfloat16),
     "INT4": np.dtype(np.int8),
 }

@@ -20,6 +20,7 @@ def _names(enum: type) -> dict[int, str]:
 
 
 _OPS, _TYPES = _names(schema.BuiltinOperator), _names(schema.TensorType)
+_METADATA = b"TFLITE_METADATA"
 # What the schema's classes, which check nothing, raise on a damaged file.
 _DAMAGE = (struct.error, LookupError, TypeError, ValueError, OverflowError, AttributeError)
 
@@ -30,6 +31,8 @@ class File:
     signatures: dict[str, Function]
     # What LiteRT runs where no signature is named.
     default: Function
+    # The flatbuffer that `metadata.py` reads.
+    metadata: bytes | None
 
 
 def read(content: bytes) -> File:
@@ -58,9 +61,13 @@ def _file(model: Any, content: bytes) -> File:
             {tables[index][entry.tensorIndex].name: _text(entry.name) for entry in side or ()}
             for side in (signature.inputs, signature.outputs)
         )
-        signatures[_text(signature.signatureKey)] = Function(graphs[index], index, tables[index], inputs, outputs)
+        signatures[_text(signature.signatureKey)] = Function(
+            graphs[index], index, tables[index], inputs, outputs
+        )
     first = (function for function in signatures.values() if not function.index)
-    return File(model.version, signatures, next(first, Function(graphs[0], 0, tables[0])))
+    buffers = (model.buffers[entry.buffer] for entry in model.metadata or () if entry.name == _METADATA)
+    metadata = next((bytes(_data(buffer, content)) for buffer in buffers), None)
+    return File(model.version, signatures, next(first, Function(graphs[0], 0, tables[0])), metadata)
 
 
 def _text(stored: bytes | None) -> str:
@@ -133,7 +140,9 @@ def _value(tensor: Tensor, data: np.ndarray, sparsity: Any) -> np.ndarray:
     if sparsity:
         return densified(elements, tensor.shape, sparsity)
     if len(elements) < count:
-        raise InvalidModel(f"its shape {list(tensor.shape)} takes {count} values, but {len(elements)} are stored")
+        raise InvalidModel(
+            f"its shape {list(tensor.shape)} takes {count} values, but {len(elements)} are stored"
+        )
     return elements[:count].reshape(tensor.shape)
 
 
@@ -149,6 +158,7 @@ def _operator(stored: Any, model: Any, tensors: list[Tensor], graphs: list[Subgr
     if options := stored.builtinOptions or stored.builtinOptions2:
         op.table = type(options).__name__.removesuffix("T")
         op.options = {
-            key: graphs[value] if key.endswith("SubgraphIndex") else value for key, value in vars(options).items()
+            key: graphs[value] if key.endswith("SubgraphIndex") else value
+            for key, value in vars(options).items()
         }
     return op

@@ -62,7 +62,9 @@ def _code(op: Operator) -> tuple[int, str | None, int]:
 
 
 def _tensor(tensor: Tensor, name: str, buffers: list[Any]) -> Any:
-    stored = _table("Tensor", name=name, shape=list(tensor.shape), isVariable=tensor.is_variable, hasRank=True)
+    stored = _table(
+        "Tensor", name=name, shape=list(tensor.shape), isVariable=tensor.is_variable, hasRank=True
+    )
     stored.type = getattr(schema.TensorType, tensor.type)
     if q := tensor.quantisation:
         stored.quantization = _table(
@@ -91,5 +93,7 @@ def _operator(op: Operator, code: int, numbers: Mapping[Tensor, int], graphs: li
         fields = {key: graphs.index(v) if isinstance(v, Subgraph) else v for key, v in op.options.items()}
         union = "" if hasattr(schema.BuiltinOptions, op.table) else "2"
         setattr(stored, f"builtinOptions{union}", _table(op.table, **fields))
-        setattr(stored, f"builtinOptions{union}Type", getattr(getattr(schema, f"BuiltinOptions{union}"), op.table))
+        setattr(
+            stored, f"builtinOptions{union}Type", getattr(getattr(schema, f"BuiltinOptions{union}"), op.table)
+        )
     return stored

@@ -96,14 +96,16 @@ def _square(x: Value) -> Value:
     return x * x
 
 
-CUSTOM_OPS: dict[str, Rule] = {"TFLite_Detection_PostProcess": selection.detection_postprocess}
+DETECTION = "TFLite_Detection_PostProcess"
+CUSTOM_OPS: dict[str, Rule] = {DETECTION: selection.detection_postprocess}
 RULES: dict[str, Rule] = {
     RELABEL: lambda g, op, x: x,
     ACTIVATION: quantised.activation,
     **{name: _unary(name) for name in ("CEIL", "COS", "EXP", "FLOOR", "LOG", "RSQRT", "SIN", "TANH")},
     "ABS": _on_reals(lambda op, x: x.each("ABS"), table=lambda op, x: np.abs(x)),
     "ELU": _on_reals(
-        lambda op, x: (x < 0).select(x.each("EXP") - 1, x), table=lambda op, x: np.where(x < 0, np.expm1(x), x)
+        lambda op, x: (x < 0).select(x.each("EXP") - 1, x),
+        table=lambda op, x: np.where(x < 0, np.expm1(x), x),
     ),
     "FAKE_QUANT": _on_reals(arithmetic.fake_quant),
     "GELU": _on_reals(arithmetic.gelu, table=arithmetic.gelu_of_array),
@@ -170,7 +172,9 @@ RULES: dict[str, Rule] = {
     "TOPK_V2": selection.top_k,
 }
 # The only ops that may touch a complex tensor, which has its two parts along a further axis.
-ON_COMPLEX = frozenset({"COMPLEX_ABS", "EXPAND_DIMS", "IMAG", "REAL", "RESHAPE", "RFFT2D", "SHAPE", "SQUEEZE"})
+ON_COMPLEX = frozenset(
+    {"COMPLEX_ABS", "EXPAND_DIMS", "IMAG", "REAL", "RESHAPE", "RFFT2D", "SHAPE", "SQUEEZE"}
+)
 
 
 def is_converted(op: Operator) -> bool:

@@ -50,7 +50,11 @@ def cast(g: Builder, op: Operator, x: Value) -> Value:
     if result.type == "BOOL":
         return ~x.equals(0)
     if source.is_float and not result.is_float:
-        x = (x < 0).select(x.each("CEIL"), x.each("FLOOR")).cast(DType.INT64 if result.type == "INT64" else I32)
+        x = (
+            (x < 0)
+            .select(x.each("CEIL"), x.each("FLOOR"))
+            .cast(DType.INT64 if result.type == "INT64" else I32)
+        )
     return stored(x, result)
 
 

@@ -65,7 +65,9 @@ def strided_slice(g: Builder, op: Operator, x: Value, *bounds: Value) -> Value:
     axis = 0
     for at, (begin, end, stride) in enumerate(zip(begins, ends, strides)):
         if op["ellipsisMask"] >> at & 1:
-            axis = len(x.shape) - sum(not op["newAxisMask"] >> later & 1 for later in range(at + 1, len(begins)))
+            axis = len(x.shape) - sum(
+                not op["newAxisMask"] >> later & 1 for later in range(at + 1, len(begins))
+            )
         elif not op["newAxisMask"] >> at & 1:
             first = None if op["beginMask"] >> at & 1 else begin
             last = None if op["endMask"] >> at & 1 else end + begin * op["offset"]
@@ -142,7 +144,9 @@ def scatter_nd(g: Builder, op: Operator, indices: Value, updates: Value, _: Valu
     return terms.reduce("SUM", 1).reshape(*shape)
 
 
-def sparse_to_dense(g: Builder, op: Operator, indices: Value, _: Value, values: Value, default: Value) -> Value:
+def sparse_to_dense(
+    g: Builder, op: Operator, indices: Value, _: Value, values: Value, default: Value
+) -> Value:
     """Of several values for one position, the last stays."""
     shape = op.outputs[0].shape
     hits = _hits(indices, shape)
@@ -159,7 +163,9 @@ def resize_nearest(g: Builder, op: Operator, x: Value, _: Value) -> Value:
     """Sources are found in f32, as LiteRT finds them, since an exact fraction breaks ties otherwise."""
     sources, factors = [], []
     for size, resized in zip(x.shape[1:3], op.outputs[0].shape[1:3]):
-        places = (np.arange(resized, dtype=np.float32) + 0.5 * op["halfPixelCenters"]) * _ratio(op, size, resized)
+        places = (np.arange(resized, dtype=np.float32) + 0.5 * op["halfPixelCenters"]) * _ratio(
+            op, size, resized
+        )
         nearest = np.floor(places.astype(np.float64) + 0.5 * op["alignCorners"]).clip(0, size - 1)
         is_repeat = np.array_equal(nearest, np.arange(size).repeat(resized // size))
         sources.append(nearest)
@@ -185,7 +191,9 @@ def resize_bilinear(g: Builder, op: Operator, x: Value, _: Value) -> Value:
     y = x.cast(F32)
     for axis in (1, 2):
         size, resized, centre = y.shape[axis], op.outputs[0].shape[axis], 0.5 * op["halfPixelCenters"]
-        places = ((np.arange(resized, dtype=np.float32) + centre) * _ratio(op, size, resized) - centre).clip(0, size - 1)
+        places = ((np.arange(resized, dtype=np.float32) + centre) * _ratio(op, size, resized) - centre).clip(
+            0, size - 1
+        )
         below = np.floor(places)
         weights = (places - below).reshape(-1, *(1,) * (3 - axis))
         y = y.take(below, axis) * (1 - weights) + y.take(np.ceil(places), axis) * weights

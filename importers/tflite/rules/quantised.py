@@ -7,8 +7,8 @@ import numpy as np
 
 from ....core.graph import DType, Unsupported
 from ..builder import Builder, Value
-from ..file.model import Operator, Tensor
 from ..dtypes import dtype_of
+from ..file.model import Operator, Tensor
 
 F32, I32, I8 = DType.FP32, DType.INT32, DType.INT8
 NONE, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)
@@ -48,7 +48,11 @@ def flipped(x: Value, to_unsigned: bool) -> Value:
 
 
 def rescaled(
-    x: Value, scale: float | np.ndarray, dtype: DType, zero_points: tuple[int, int] = (0, 0), unsigned: str = ""
+    x: Value,
+    scale: float | np.ndarray,
+    dtype: DType,
+    zero_points: tuple[int, int] = (0, 0),
+    unsigned: str = "",
 ) -> Value:
     """LiteRT's `MultiplyByQuantizedMultiplier`, with one scale or one for each index of the last axis."""
     g = x.builder
@@ -109,7 +113,9 @@ def levels_of(reals: np.ndarray, tensor: Tensor) -> np.ndarray:
     return np.nan_to_num(levels, nan=tensor.zero_point).clip(*dtype_of(tensor).range).astype(np.int64)
 
 
-def tabulated(x: Value, source: Tensor, result: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Value:
+def tabulated(
+    x: Value, source: Tensor, result: Tensor, function: Callable[[np.ndarray], np.ndarray]
+) -> Value:
     """A function of the real values, worked out for all 256 integers."""
     reals = (np.arange(-128, 128) - source.zero_point).astype(np.float32) * np.float32(source.scale)
     with np.errstate(all="ignore"):
@@ -119,7 +125,11 @@ def tabulated(x: Value, source: Tensor, result: Tensor, function: Callable[[np.n
 def concatenation(g: Builder, op: Operator, *parts: Value | None) -> Value:
     result, joined = op.outputs[0], []
     for x, tensor in zip(parts, op.inputs):
-        if x and tensor.was_unsigned and (tensor.scale, tensor.zero_point) != (result.scale, result.zero_point):
+        if (
+            x
+            and tensor.was_unsigned
+            and (tensor.scale, tensor.zero_point) != (result.scale, result.zero_point)
+        ):
             ratio = np.float32(tensor.scale) * (1 / np.float32(result.scale))
             # LiteRT's order of operations, on the integers as they are stored.
             stored = np.arange(256, dtype=np.float32)

@@ -11,8 +11,8 @@ import numpy as np
 
 from ....core.graph import DType, TensorType, Unsupported, Variable
 from ..builder import Builder, Value
-from ..file.model import Operator, Quantisation, Tensor
 from ..dtypes import dtype_of, type_of
+from ..file.model import Operator, Quantisation, Tensor
 from .quantised import F32, I32, TANH, activated, quantised, real, rescaled
 
 # TFLite's order of the gates. Peepholes skip the cell's.
@@ -104,7 +104,9 @@ class _Lstm:
     cell: Operand
 
     @staticmethod
-    def of(op: Operator, parts: Sequence[Operand], states: Sequence[Operand], norms: Sequence[Operand]) -> "_Lstm":
+    def of(
+        op: Operator, parts: Sequence[Operand], states: Sequence[Operand], norms: Sequence[Operand]
+    ) -> "_Lstm":
         """`parts` are the 17 weights and biases. LiteRT derives the scale of an integer bias from others."""
         if not op["fusedActivationFunction"] and not op.inputs[0].quantisation:
             raise Unsupported("it has no activation, and LiteRT then departs from the LSTM's definition")
@@ -113,7 +115,9 @@ class _Lstm:
             for gate, (_, weights) in enumerate(parts[:4]):
                 norm = norms[gate][1] if norms else None
                 if weights:
-                    scales[gate] = norm.scale / 2**_NORM_FRACTION_BITS if norm else weights.scale * op.inputs[0].scale
+                    scales[gate] = (
+                        norm.scale / 2**_NORM_FRACTION_BITS if norm else weights.scale * op.inputs[0].scale
+                    )
             if parts[15][1]:
                 scales[4] = parts[15][1].scale * op.intermediates[4].scale
         first, second, third = (_weights(part) for part in parts[8:11])
@@ -145,7 +149,9 @@ class _Lstm:
             is_alike = (inner.scale, inner.zero_point) == (hidden.scale, hidden.zero_point)
             if min(-low, high) < _KERNEL_REACH or not is_alike:
                 return False
-        is_plain = not any([*self.peepholes, *self.norms, self.projection, self.op["diagonalRecurrentTensors"]])
+        is_plain = not any(
+            [*self.peepholes, *self.norms, self.projection, self.op["diagonalRecurrentTensors"]]
+        )
         is_constant = all(w.constant is not None for w in self.from_hidden if w)
         return is_plain and is_constant and self._activation == TANH
 
@@ -210,7 +216,9 @@ class _Lstm:
             hidden = real(_saturated(hidden, inner), inner if self.projection else state)
         if self.projection:
             hidden = hidden @ self.projection.transpose(1, 0)
-            hidden = _clipped(hidden + self.projection_bias if self.projection_bias else hidden, self.op["projClip"])
+            hidden = _clipped(
+                hidden + self.projection_bias if self.projection_bias else hidden, self.op["projClip"]
+            )
             if state.quantisation:
                 hidden = real(_saturated(hidden, state), state)
         return [hidden, cell]
@@ -245,7 +253,9 @@ def lstm(g: Builder, op: Operator, *values: Value) -> Value:
     return quantised(_as_result(op, layer.run(_time_major(op, real(*x)))), op.inputs[18])
 
 
-def _both_ways(op: Operator, x: Value, aux: Value | None, is_linked: bool, run: Callable[..., Value]) -> list[Value]:
+def _both_ways(
+    op: Operator, x: Value, aux: Value | None, is_linked: bool, run: Callable[..., Value]
+) -> list[Value]:
     """`run(direction, x, aux)`. A second input without weights of its own is the backward layer's only one."""
     x, aux = _time_major(op, x), aux and _time_major(op, aux)
     forward = run(0, x, aux if is_linked else None)
@@ -259,7 +269,9 @@ def bidirectional_lstm(g: Builder, op: Operator, *values: Value) -> list[Value]:
 
     def run(direction: int, x: Value, aux: Value | None) -> Value:
         layer = _Lstm.of(op, parts[1 + 17 * direction :][:17], parts[35 + 2 * direction :][:2], ())
-        return layer.run(x, (aux, [_weights(part) for part in parts[40 + 4 * direction :][:4]]) if aux else None)
+        return layer.run(
+            x, (aux, [_weights(part) for part in parts[40 + 4 * direction :][:4]]) if aux else None
+        )
 
     return _both_ways(op, values[0], values[39], values[41] is not None, run)
 
@@ -290,12 +302,17 @@ def bidirectional_rnn(g: Builder, op: Operator, *values: Value) -> list[Value]:
     return _both_ways(op, values[0], values[9], values[10] is not None, run)
 
 
-def svdf(g: Builder, op: Operator, x: Value, features: Value, times: Value, bias: Value | None, state: Value) -> Value:
+def svdf(
+    g: Builder, op: Operator, x: Value, features: Value, times: Value, bias: Value | None, state: Value
+) -> Value:
     """Each filter keeps its last few responses to the input, and weighs them over time."""
     source, of_features, of_times, _, memory = op.inputs
     batch, (filters, length), result = x.shape[0], times.shape, op.outputs[0]
     if source.quantisation:
-        rows, zero_points = x.reshape(1, *x.shape), (g.scalar(source.zero_point, x.dtype), g.scalar(0, x.dtype))
+        rows, zero_points = (
+            x.reshape(1, *x.shape),
+            (g.scalar(source.zero_point, x.dtype), g.scalar(0, x.dtype)),
+        )
         sums = g.op("MATMUL", rows, features.transpose(1, 0).reshape(1, -1, filters), *zero_points)
         latest = rescaled(sums, source.scale * of_features.scale / memory.scale, state.dtype)
     else:

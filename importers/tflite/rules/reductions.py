@@ -41,7 +41,11 @@ def cumulative_sum(g: Builder, op: Operator, x: Value, _: Value) -> Value:
     size = x.shape[axis]
 
     def shifted(x: Value, by: int) -> Value:
-        return padded(x, axis, 0, by).slice(axis, by, size) if op["reverse"] else padded(x, axis, by, 0).slice(axis, 0, size)
+        return (
+            padded(x, axis, 0, by).slice(axis, by, size)
+            if op["reverse"]
+            else padded(x, axis, by, 0).slice(axis, 0, size)
+        )
 
     x = shifted(x, 1) if op["exclusive"] else x
     for doubling in range((size - 1).bit_length()):

@@ -13,8 +13,8 @@ from flatbuffers import flexbuffers
 
 from ....core.graph import DType, InvalidModel, Unsupported
 from ..builder import Builder, Value
-from ..file.model import Operator
 from ..dtypes import dtype_of
+from ..file.model import Operator
 from .quantised import F32, I8, I32, real
 
 _DETECTIONS_PER_CLASS = 100
@@ -44,7 +44,10 @@ def top_indices(scores: Value, count: int) -> Value:
 
     def choose(trip: Value, is_open: Value, chosen: Value) -> list[Value]:
         _, index = _best(scores, is_open)
-        return [is_open & ~_positions(g, length).equals(index), _positions(g, count).equals(trip).select(index, chosen)]
+        return [
+            is_open & ~_positions(g, length).equals(index),
+            _positions(g, count).equals(trip).select(index, chosen),
+        ]
 
     start = [g.constant(np.ones(scores.shape), DType.BOOL), g.constant(np.zeros((rows, count)), I32)]
     return g.repeat(count, start, choose)[1]
@@ -57,7 +60,12 @@ def top_k(g: Builder, op: Operator, x: Value, _: Value) -> list[Value]:
 
 
 def _suppress(
-    corners: Sequence[Value], scores: Value, is_open: Value, count: int, limit: Any, is_inclusive: bool = False
+    corners: Sequence[Value],
+    scores: Value,
+    is_open: Value,
+    count: int,
+    limit: Any,
+    is_inclusive: bool = False,
 ) -> list[Value]:
     """For each row of scores, the indices of up to `count` boxes, and whether each place is filled.
 
@@ -138,20 +146,26 @@ def detection_postprocess(g: Builder, op: Operator, *operands: Value) -> list[Va
         raise InvalidModel(f"{classes} classes do not fit {encodings.type}, {scores.type} and {anchors.type}")
     corners = _decoded(encodings, anchors, options)
     scores = scores.slice(2, background, classes).reshape(boxes, classes)
-    least, limit, each = (options[k] for k in ("nms_score_threshold", "nms_iou_threshold", "max_classes_per_detection"))
+    least, limit, each = (
+        options[k] for k in ("nms_score_threshold", "nms_iou_threshold", "max_classes_per_detection")
+    )
     if options["use_regular_nms"]:
         # Each class is suppressed alone, and the best of all classes' boxes are kept.
         by_class, depth = scores.transpose(1, 0), min(options["detections_per_class"], most)
         chosen, is_filled = _suppress(corners, by_class, by_class >= least, depth, limit)
         kept = is_filled.select(_picked(by_class, chosen), -math.inf).reshape(1, -1)
         best = top_indices(kept, min(most, classes * depth))
-        chosen, is_filled, kept = (_picked(x.reshape(1, -1), best).reshape(-1, 1) for x in (chosen, is_filled, kept))
+        chosen, is_filled, kept = (
+            _picked(x.reshape(1, -1), best).reshape(-1, 1) for x in (chosen, is_filled, kept)
+        )
         labels = best.each("INTDIV", depth).reshape(-1, 1)
         places = (most * each, 1)
     else:
         # Each box stands with its best class, and then lists its best few.
         peaks = scores.reduce("MAX", 1).reshape(1, boxes)
-        chosen, is_filled = (x.reshape(most, 1) for x in _suppress(corners, peaks, peaks >= least, most, limit))
+        chosen, is_filled = (
+            x.reshape(most, 1) for x in _suppress(corners, peaks, peaks >= least, most, limit)
+        )
         rows = scores.take(chosen.reshape(most))
         labels = top_indices(rows, min(each, classes))
         kept = _picked(rows, labels)

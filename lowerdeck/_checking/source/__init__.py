@@ -70,7 +70,9 @@ def with_source(
         if is_explained:
             exhibits = {spec: shown(spec, is_excused=True) for spec in model.outputs}
     ours = compiled[0] if compiled else reference.results[0]
-    classes = [_top_class(spec, ours[spec.name], known[0][spec.name], runtime.label) for spec in runtime.scores()]
+    classes = [
+        _top_class(spec, ours[spec.name], known[0][spec.name], runtime.label) for spec in runtime.scores()
+    ]
     report = with_exhibits(report, [exhibit for each in exhibits.values() for exhibit in each])
     return with_notes(report, *runtime.notes, *filter(None, classes), *notes)
 

@@ -12,7 +12,6 @@ from ..compare import describe_element, distances
 from ..localise import Part
 from .runtime import Runtime, Traced
 
-
 # Within its allowance, a float is not worth a word below this share of its value.
 _ROUNDING = 1e-5
 
@@ -35,11 +34,17 @@ def trace(runtime: Runtime, calls: Sequence[Arrays]) -> tuple[bool, list[str]]:
             notes.append(f"the first that no known cause explains is {wrong[0].text}")
         return False, [*notes, "no known cause explains that: lowerdeck may misread this op"]
     causes = [d.cause for d in departures]
-    notes += [f"known cause, in {causes.count(cause)} of {count} tensors: {cause}" for cause in dict.fromkeys(causes)]
+    notes += [
+        f"known cause, in {causes.count(cause)} of {count} tensors: {cause}"
+        for cause in dict.fromkeys(causes)
+    ]
     if not runtime.traces_the_file:
         return False, [*notes, f"each op of the imported graph agrees with {runtime.label}"]
     rest = "every other op" if departures else "every op"
-    return True, [*notes, f"on {runtime.label}'s own operands, {rest} agrees with it but for the rounding of floats"]
+    return True, [
+        *notes,
+        f"on {runtime.label}'s own operands, {rest} agrees with it but for the rounding of floats",
+    ]
 
 
 def _departures(runtime: Runtime, calls: Sequence[Arrays]) -> tuple[list[_Departure], int]:
@@ -71,7 +76,9 @@ def _departures(runtime: Runtime, calls: Sequence[Arrays]) -> tuple[list[_Depart
                 far &= ~is_allowed | (errors > _ROUNDING * np.abs(theirs.astype(np.float64)))
             if far.any():
                 wrong = far & ~is_allowed
-                text = _described(name, entry, ours, theirs, np.where(wrong if wrong.any() else far, errors, 0), call)
+                text = _described(
+                    name, entry, ours, theirs, np.where(wrong if wrong.any() else far, errors, 0), call
+                )
                 found.append(_Departure(text, None if wrong.any() else cause))
         departures += sorted(found, key=lambda departure: departure.cause is not None)[:1]
     return departures, len(traced)
@@ -80,7 +87,9 @@ def _departures(runtime: Runtime, calls: Sequence[Arrays]) -> tuple[list[_Depart
 def _cut_after_each_op(graph: Graph, traced: Mapping[str, Traced]) -> tuple[Graph, dict[str, str]]:
     """Each result is an output, and its readers take a new input in its place. Also those inputs' names."""
     given = {entry.inner: f"{entry.inner} (given)" for entry in traced.values()}
-    nodes = tuple(replace(node, inputs=tuple(given.get(name, name) for name in node.inputs)) for node in graph.nodes)
+    nodes = tuple(
+        replace(node, inputs=tuple(given.get(name, name) for name in node.inputs)) for node in graph.nodes
+    )
     types = {**graph.types, **{new: graph.types[name] for name, new in given.items()}}
     inputs = (*graph.inputs, *given.values())
     return replace(graph, nodes=nodes, inputs=inputs, outputs=tuple(given), types=types), given
@@ -92,7 +101,9 @@ def _as_inner(array: np.ndarray, graph: Graph, name: str, entry: Traced) -> np.n
     return (array ^ 0x80 if is_lowered else array).view(inner.dtype.numpy).reshape(inner.shape)
 
 
-def _described(name: str, entry: Traced, ours: np.ndarray, theirs: np.ndarray, errors: np.ndarray, call: int) -> str:
+def _described(
+    name: str, entry: Traced, ours: np.ndarray, theirs: np.ndarray, errors: np.ndarray, call: int
+) -> str:
     if entry.inner != name:
         ours, theirs = (array.astype(np.int16) + 128 for array in (ours, theirs))
     when = f" in call {call + 1}" if call else ""

@@ -46,4 +46,6 @@ class LiteRT(Runtime):
 
     def scores(self) -> list[TensorSpec]:
         producers = self._litert.results
-        return [s for s in super().scores() if s.name in producers and producers[s.name].custom_options is None]
+        return [
+            s for s in super().scores() if s.name in producers and producers[s.name].custom_options is None
+        ]

@@ -28,11 +28,15 @@ class ReferenceModel(Runtime):
 
     def __init__(self, model: Model) -> None:
         if model._network.dialect != "tosa":
-            raise Unsupported("only TFLite and TOSA have a runtime of their own that runs here; pass --expected")
+            raise Unsupported(
+                "only TFLite and TOSA have a runtime of their own that runs here; pass --expected"
+            )
         super().__init__(model)
         tools = [find_tool(name) for name in ("tosa_reference_model", "tosa-translate")]
         if None in tools:
-            raise Unsupported("checking against the source needs Arm's reference model: pip install tosa-tools")
+            raise Unsupported(
+                "checking against the source needs Arm's reference model: pip install tosa-tools"
+            )
         self._runner, self._translator = map(str, tools)
         if model._network.graph.variables:
             self.notes.append("the reference model makes only the first call")
@@ -77,9 +81,13 @@ class ReferenceModel(Runtime):
         outputs: Sequence[str],
     ) -> dict[str, np.ndarray]:
         """`inputs` and `outputs` are the file's names for the model's."""
-        given, results = ([f"{side}{at}.npy" for at in range(len(n))] for side, n in (("in", inputs), ("out", outputs)))
+        given, results = (
+            [f"{side}{at}.npy" for at in range(len(n))] for side, n in (("in", inputs), ("out", outputs))
+        )
         for spec, name in zip(model.inputs, given):
-            write_result(sandbox.folder / name, arrays[spec.name].view(spec.element.signless.numpy), spec.element)
+            write_result(
+                sandbox.folder / name, arrays[spec.name].view(spec.element.signless.numpy), spec.element
+            )
         description = sandbox.folder / "desc.json"
         fields = {"ifm_name": inputs, "ifm_file": given, "ofm_name": outputs, "ofm_file": results}
         description.write_text(json.dumps({"tosa_file": file.name, **fields}))
@@ -93,7 +101,9 @@ def _run_tool(sandbox: ToolSandbox, name: str, command: list[str]) -> None:
     done = sandbox.run(name, command)
     if done.returncode:
         said = " ".join((done.stderr + done.stdout).decode(errors="replace").split())[:400]
-        raise BackendError(f"{name} cannot take this graph: {said or f'it ended with status {done.returncode}'}")
+        raise BackendError(
+            f"{name} cannot take this graph: {said or f'it ended with status {done.returncode}'}"
+        )
 
 
 def _result(path: Path, spec: TensorSpec) -> np.ndarray:
