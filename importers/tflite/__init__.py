@@ -40,6 +40,7 @@ def survey(path: Path, options: LoadOptions) -> Survey:
 def _content(path: Path) -> bytes:
     if not all(map(importlib.util.find_spec, ("tosa_converter_for_tflite", "ai_edge_litert"))):
         raise Unsupported(
-            "reading TFLite needs Arm's converter and LiteRT: pip install tosa-converter-for-tflite ai-edge-litert"
+            "reading TFLite needs Arm's converter and LiteRT: "
+            "pip install tosa-converter-for-tflite ai-edge-litert"
         )
     return read_file(files.locate(path))

@@ -33,7 +33,7 @@ def interpret(
     signature: str | None = None,
     subgraph: int = 0,
 ) -> Outcome:
-    """Prepares the first subgraph, or that of `signature`, and makes `calls` in a row. Keys number tensors."""
+    """Prepares the first subgraph, or that of `signature`, and makes `calls`. Keys number tensors."""
     request = (content, [dict(call) for call in calls], list(wanted), kernels, signature, subgraph)
     with tool_sandbox() as sandbox:
         answer = sandbox.folder / "answer"

@@ -23,7 +23,7 @@ def _interpret(
         experimental_preserve_all_tensors=bool(wanted) and kernels != "AUTO",
     )
     runner = interpreter.get_signature_runner(signature) if subgraph else None
-    values = []
+    values: list[Any] = []
     for call in calls:
         if runner:
             runner(**{name: call[entry["index"]] for name, entry in runner.get_input_details().items()})

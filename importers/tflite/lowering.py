@@ -21,7 +21,7 @@ Held = Any
 
 
 def lower(main: Subgraph, names: Sequence[str]) -> Graph:
-    """The graph has every tensor of `main` under its own name, and is yet to be cut to what its outputs need."""
+    """The graph has every tensor of `main` under its own name, and is yet to be cut to its outputs."""
     g = Builder(names)
     arguments = []
     for tensor in main.inputs:

@@ -59,7 +59,7 @@ _NEVER_FOLDED = {"DEQUANTIZE", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_
 
 
 def chosen_shapes(main: Subgraph, options: LoadOptions) -> dict[str, Shape]:
-    """A stated shape may replace any size, as in LiteRT's resize. An open batch is 1 unless arrays say more."""
+    """A stated shape may replace any size, as in LiteRT's resize. An open batch is 1 by default."""
     hints = options.hints_by_name([tensor.name for tensor in main.inputs])
 
     def declared(tensor: Tensor) -> document.Tensor:

@@ -22,7 +22,7 @@ Arrays = Mapping[str, np.ndarray]
 # Its reference kernel leaves out the last channel of each window, and its others do not.
 _WRONG_IN_REFERENCE = "LOCAL_RESPONSE_NORMALIZATION"
 _INTERPOLATED = ("EXP", "LOG", "LOGISTIC", "RSQRT", "SOFTMAX", "TANH")
-# A hundredth of int16's range. An interpolated table is furthest off where its function meets that range's end.
+# A hundredth of int16's range. A table is furthest off where its function meets that range's end.
 _INTERPOLATION_STEPS = 328
 # Where rounded values feed back, as a share of the largest result, or of the range of integers.
 _RECURRENT_SHARE = 0.05

@@ -11,7 +11,9 @@ from ..writer.ops import Operand, Ops
 COMPOSITES: dict[str, Callable[..., Sequence[Operand]]] = {
     "DIVIDE": lambda ops, x, y: [ops.divide(x, y)],
     # The operands are those of `core/composites/lstm.py`, for one direction.
-    "LSTM": lambda ops, *operands, cell_clip: lstm_recurrence(ops, *operands, ["sigmoid"], cell_clip),
+    "LSTM": lambda ops, sums, weights, h0, c0, cell_clip: lstm_recurrence(
+        ops, sums, weights, h0, c0, ["sigmoid"], cell_clip
+    ),
     "SQRT": lambda ops, x: [ops.sqrt(x)],
 }
 

@@ -33,8 +33,8 @@ _ONLY_EXPECTED_DIFFERS = (
     "rounding, or lowerdeck misreads the model"
 )
 _FRESH_DIFFERS = (
-    "a fresh compile gives other results than the artifact, so its ops cannot be looked at: it was built from "
-    "other weights, with other options, or by another version of lowerdeck"
+    "a fresh compile gives other results than the artifact, so its ops cannot be looked at: it was built "
+    "from other weights, with other options, or by another version of lowerdeck"
 )
 
 

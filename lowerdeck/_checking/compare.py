@@ -92,7 +92,8 @@ class Comparison:
     @property
     def amount(self) -> str:
         if self.in_steps and self.unequal:
-            return f"{self.unequal} of {self.elements} differ, by up to {self.error:g} step{'s' if self.error > 1 else ''}"
+            steps = f"{self.error:g} step{'s' if self.error > 1 else ''}"
+            return f"{self.unequal} of {self.elements} differ, by up to {steps}"
         if self.wrong or not self.unequal:
             return f"{self.wrong} of {self.elements} differ"
         if self.tolerance:

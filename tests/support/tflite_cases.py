@@ -524,7 +524,7 @@ def layers():
 
 
 def hybrid_layers():
-    """LiteRT quantises the activations too. These are whole numbers up to 127 in each row, so that loses nothing."""
+    """LiteRT quantises the activations too. Whole numbers up to 127 in each row lose nothing by that."""
     values = levels("INT8", 2, 3, 3, 4).clip(-127).astype(np.float32)
     values[..., 0] = 127
     x, strides = fed(values), {"strideH": 1, "strideW": 1}

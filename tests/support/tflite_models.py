@@ -52,7 +52,7 @@ def state(shape, type="FLOAT32", scale=None, zero_point=0):
 
 
 def op(name, *operands, to=None, results=1, table=None, inner=(), custom=None, **options):
-    """An operand is a tensor, an op, None, or a constant's values. By default results are like the first input."""
+    """An operand is a tensor, an op, None, or a constant's values. Results default to the first input's type."""
     tensors = [x.outputs[0] if isinstance(x, Operator) else x for x in operands]
     tensors = [x if x is None or isinstance(x, Tensor) else stored(x) for x in tensors]
     if to is None:
@@ -130,7 +130,8 @@ class Case:
                 wrong = np.abs(got.astype(object) - want.astype(object)) > self.steps
             if np.any(wrong):
                 far = np.nanmax(np.abs(got.astype(float) - want), where=wrong, initial=0)
-                yield f"{self}: {np.sum(wrong)} of {got.size} by {far:g}: {got[wrong][:4]}, not {want[wrong][:4]}"
+                examples = f"{got[wrong][:4]}, not {want[wrong][:4]}"
+                yield f"{self}: {np.sum(wrong)} of {got.size} by {far:g}: {examples}"
 
 
 def case(*operators, **limits):

@@ -20,7 +20,7 @@ _INPUT, _FORGET, _CELL, _OUTPUT = range(4)
 _NORM_EPSILON = 1e-8
 # An integer layer norm gives this many bits of fraction, to which its bias is scaled.
 _NORM_FRACTION_BITS = 10
-# The kernel does not saturate the hidden state, so that state's integers must reach nearly as far as tanh does.
+# The kernel does not saturate the hidden state, so its integers must reach nearly as far as tanh does.
 _KERNEL_REACH = 0.98
 
 Step = Callable[..., Sequence[Value]]
@@ -62,7 +62,7 @@ def _joined(parts: Sequence[Value | None]) -> Value:
 
 
 def _over_time(g: Builder, sums: Value, states: Sequence[Value], step: Step) -> list[Value]:
-    """`step(sums[t], *states)` gives the next states. The result is the first state at each t, and the last ones."""
+    """`step(sums[t], *states)` gives the next states. Returns the first at each t, and the last ones."""
     steps = sums.shape[0]
     times = g.constant(np.arange(steps).reshape(-1, 1, 1), I32)
 
@@ -256,7 +256,7 @@ def lstm(g: Builder, op: Operator, *values: Value) -> Value:
 def _both_ways(
     op: Operator, x: Value, aux: Value | None, is_linked: bool, run: Callable[..., Value]
 ) -> list[Value]:
-    """`run(direction, x, aux)`. A second input without weights of its own is the backward layer's only one."""
+    """`run(direction, x, aux)`. A second input without weights is the backward layer's only one."""
     x, aux = _time_major(op, x), aux and _time_major(op, aux)
     forward = run(0, x, aux if is_linked else None)
     backward = run(1, _reversed(x if is_linked else aux or x), _reversed(aux) if aux and is_linked else None)

@@ -85,7 +85,7 @@ def local_response_normalisation(op: Operator, x: Value) -> Value:
 
 
 def spectrum(g: Builder, op: Operator, x: Value, lengths: Value) -> Value:
-    """The image is cropped or padded to the transform's lengths. Real and imaginary parts make a last axis."""
+    """The image is cropped or padded to the lengths. Real and imaginary parts make a last axis."""
     x = x.reshape(-1, *x.shape[-2:])
     for axis, length in enumerate(op.inputs[1].value.tolist(), 1):
         x = padded(x, axis, 0, max(length - x.shape[axis], 0)).slice(axis, 0, length)

@@ -21,7 +21,7 @@ _DETECTIONS_PER_CLASS = 100
 
 
 def _best(scores: Value, is_open: Value) -> tuple[Value, Value]:
-    """The greatest open score of each row, and its index. That may be the very value that hides the others."""
+    """The greatest open score of each row, and its index. It may equal the value that hides the others."""
     g, lowest = scores.builder, -math.inf if scores.dtype.is_float else scores.dtype.range[0]
     best = is_open.select(scores, lowest).reduce("MAX", 1)
     return best, g.op("ARGMAX", (is_open & (scores >= best)).cast(I8), axis=1).reshape(-1, 1)
@@ -69,8 +69,8 @@ def _suppress(
 ) -> list[Value]:
     """For each row of scores, the indices of up to `count` boxes, and whether each place is filled.
 
-    `corners` are top, left, bottom and right, each [1, boxes]. A box falls if its intersection over union with a
-    chosen one is above `limit`, or, where `is_inclusive`, equal to it.
+    `corners` are top, left, bottom and right, each [1, boxes]. A box falls if its intersection over union
+    with a chosen one is above `limit`, or, where `is_inclusive`, equal to it.
     """
     g, (rows, boxes) = scores.builder, scores.shape
     top, left, bottom, right = corners

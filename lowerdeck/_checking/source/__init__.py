@@ -64,7 +64,8 @@ def with_source(
     def shown(spec: TensorSpec, is_excused: bool = False) -> list[Exhibit]:
         return list(map(most_telling, zip(*(judged(spec, call, is_excused) for call in range(len(calls))))))
 
-    exhibits, notes = {spec: shown(spec) for spec in model.outputs}, []
+    exhibits = {spec: shown(spec) for spec in model.outputs}
+    notes: list[str] = []
     if any(_departs(spec, of_oracle, model) for spec, (of_oracle, *_) in exhibits.items()):
         is_explained, notes = trace(runtime, calls)
         if is_explained:
@@ -79,7 +80,8 @@ def with_source(
 
 def _departs(spec: TensorSpec, exhibit: Exhibit, model: Model) -> bool:
     comparison, wanted, given, _ = exhibit
-    return not comparison.ok or beyond(usual_error(model._network.graph), given, wanted, spec.element).any()
+    usual = usual_error(model._network.graph)
+    return not comparison.ok or bool(beyond(usual, given, wanted, spec.element).any())
 
 
 def _top_class(spec: TensorSpec, ours: np.ndarray, theirs: np.ndarray, label: str) -> str | None:
@@ -90,7 +92,8 @@ def _top_class(spec: TensorSpec, ours: np.ndarray, theirs: np.ndarray, label: st
         ours, theirs = (array.view(f"u{array.itemsize}") for array in (ours, theirs))
     first, second = (x.reshape(-1, without_unit_axes(x.shape)[-1]).argmax(1) for x in (ours, theirs))
     if len(first) > 1:
-        return f"{spec.name!r}: the top class agrees with {label} in {np.sum(first == second)} of {len(first)} rows"
+        rows = f"{np.sum(first == second)} of {len(first)} rows"
+        return f"{spec.name!r}: the top class agrees with {label} in {rows}"
     if first == second:
         return f"{spec.name!r}: the top class agrees with {label} ({first[0]})"
     return f"{spec.name!r}: the top class differs: it is {first[0]}, and {second[0]} in {label}"

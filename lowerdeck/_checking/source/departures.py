@@ -1,4 +1,4 @@
-"""Finds where lowerdeck departs from a runtime. Each op gets the runtime's own operands, so nothing is inherited."""
+"""Finds where lowerdeck departs from a runtime. Each op gets the runtime's operands, so inherits nothing."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
