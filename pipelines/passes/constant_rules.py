@@ -26,7 +26,9 @@ def _loaded(values: np.ndarray, dtype: DType) -> Num:
 
 
 def _stored(op: Op, result: Num) -> np.ndarray:
-    return np.broadcast_to(array_of(narrow(result, op.output.dtype)), op.output.shape)
+    values = array_of(narrow(result, op.output.dtype))
+    # Zero points and shifts have rank 1, even beside a scalar.
+    return np.broadcast_to(values if op.output.shape else values.reshape(()), op.output.shape)
 
 
 def _pointwise(op: Op, *operands: np.ndarray) -> np.ndarray:

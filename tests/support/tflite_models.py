@@ -52,7 +52,7 @@ def state(shape, type="FLOAT32", scale=None, zero_point=0):
 
 
 def op(name, *operands, to=None, results=1, table=None, inner=(), custom=None, **options):
-    """An operand is a tensor, an op, None, or a constant's values. Results default to the first input's type."""
+    """An operand is a tensor, an op, None, or a constant's values. Results are like the first input."""
     tensors = [x.outputs[0] if isinstance(x, Operator) else x for x in operands]
     tensors = [x if x is None or isinstance(x, Tensor) else stored(x) for x in tensors]
     if to is None:

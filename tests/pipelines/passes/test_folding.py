@@ -116,6 +116,13 @@ def test_what_each_target_rounds_its_own_way_is_left(op, attributes):
     assert ops_after_folding(g) == [f"tosa.{op.lower()}"]
 
 
+def test_a_scalar_folds_beside_operands_of_rank_1():
+    g = GraphBuilder()
+    x = g.op("MUL", np.array(3, np.int32), np.array(5, np.int32), np.int8([0]))
+    g.output(g.op("NEGATE", x, np.int32([0]), np.int32([0])))
+    assert ops_after_folding(g) == []
+
+
 def test_constants_do_not_blow_up():
     g = GraphBuilder()
     row = np.arange(1000, dtype=np.int32)[None]
