@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Run Core ML models that come with answers, and count how many are right, refused and wrong.
 
-A case is a folder with a `model.*`, an `inputs.npz`, and an `about.json` that has `atol` and `rtol`. Later calls
-of the same session are `inputs-2.npz` and so on. Each may have an `expected.npz` of the same number.
+A case is a folder with a `model.*`, an `inputs.npz`, and an `about.json` that has `atol` and `rtol`. Later
+calls of the same session are `inputs-2.npz` and so on. Each may have an `expected.npz` of the same number.
 Compiled code must also pass `check`.
 """
 

@@ -41,9 +41,18 @@ def all_sets(samples: Path | None, exports: Path | None) -> dict[str, dict[str, 
         edge = {path.parent.name: partial(_tflite, path) for path in paths}
         edge["attention-bilstm"] = partial(_espresso, samples / "espresso" / "attention-bilstm")
         other = {name: partial(_espresso, samples / "espresso" / name) for name in _MORE_ESPRESSO}
-    exported = sorted(exports.glob("*/model.tosa")) if exports else []
-    pytorch: dict[str, Callable[[], Case]] = {path.parent.name: partial(_pytorch, path) for path in exported}
-    return {"edge": edge, "PyTorch": pytorch, "other": other | {"conv3x3_int8": _convolution}}
+
+    def exported(name: str) -> dict[str, Callable[[], Case]]:
+        paths = sorted(exports.glob(f"*/{name}")) if exports else []
+        return {path.parent.name: partial(_pytorch, path) for path in paths}
+
+    other["conv3x3_int8"] = _convolution
+    return {
+        "edge": edge,
+        "PyTorch": exported("model.tosa"),
+        "Core ML": exported("model.mlpackage"),
+        "other": other,
+    }
 
 
 def _load(path: Path) -> tuple[lowerdeck.Model, Arrays, Arrays]:

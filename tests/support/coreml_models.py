@@ -43,7 +43,7 @@ def traced(build, specs, opset=18):
 
 
 def converted(build, inputs, opset=18, /, **options):
-    """The ops stay as they are written, unless `options` has a `pass_pipeline`. Opset 14 is a NeuralNetwork."""
+    """The ops stay as written, unless `options` has a `pass_pipeline`. Opset 14 is a NeuralNetwork."""
     ct = coremltools()
     specs = {name: spec_of(x) if isinstance(x, np.ndarray) else x for name, x in inputs.items()}
     options = {"pass_pipeline": ct.PassPipeline.EMPTY, **options}

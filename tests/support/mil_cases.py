@@ -100,10 +100,21 @@ def layouts(mb, x, start):
         mb.concat(values=(x, mb.abs(x=x)), axis=-2),
         mb.stack(values=(x, mb.abs(x=x)), axis=1),
         *mb.split(x=x, axis=3, split_sizes=[1, 5]),
-        *(mb.pad(x=x, pad=[1, 2, 3, 0], mode=m, constant_val=2.0) for m in ("constant", "reflect", "replicate")),
-        mb.slice_by_index(x=x, begin=[1, 3, 0, -5], end=[0, 0, 3, 6], stride=[1, -2, 1, 2], squeeze_mask=[True, False, False, False]),
+        *(
+            mb.pad(x=x, pad=[1, 2, 3, 0], mode=m, constant_val=2.0)
+            for m in ("constant", "reflect", "replicate")
+        ),
+        mb.slice_by_index(
+            x=x,
+            begin=[1, 3, 0, -5],
+            end=[0, 0, 3, 6],
+            stride=[1, -2, 1, 2],
+            squeeze_mask=[True, False, False, False],
+        ),
         mb.slice_by_size(x=x, begin=start, size=[1, 2, 4, 2]),
-        mb.slice_update(x=x, update=normal(1, 2, 4, 3), begin=[1, 1, 0, 0], end=[2, 3, 4, 6], stride=[1, 1, 1, 2]),
+        mb.slice_update(
+            x=x, update=normal(1, 2, 4, 3), begin=[1, 1, 0, 0], end=[2, 3, 4, 6], stride=[1, 1, 1, 2]
+        ),
         mb.crop(x=x, crop_height=[1, 0], crop_width=[2, 1]),
         mb.band_part(x=x, lower=1, upper=2),
         mb.depth_to_space(x=x, block_size=2),
@@ -113,10 +124,12 @@ def layouts(mb, x, start):
         mb.batch_to_space(x=x, block_shape=[2, 1], crops=[[1, 0], [0, 2]]),
         mb.space_to_batch(x=x, block_shape=[2, 4], paddings=[[0, 0], [1, 1]]),
         mb.sliding_windows(x=x, axis=3, size=3, stride=2),
-        mb.add(x=mb.fill(shape=mb.shape(x=x), value=1.5), y=mb.fill_like(ref_tensor=mb.identity(x=x), value=2.0)),
+        mb.add(
+            x=mb.fill(shape=mb.shape(x=x), value=1.5), y=mb.fill_like(ref_tensor=mb.identity(x=x), value=2.0)
+        ),
         mb.add(x=mb.range_1d(start=7, end=-1, step=-2), y=start),
         mb.one_hot(indices=start, one_hot_vector_size=5, axis=0, on_value=2.0, off_value=-1.0),
-    ]  # fmt: skip
+    ]
 
 
 @family(opset=16, x=normal(3, 4, 5), rows=whole(2, -1, 0, 2), points=whole([0, 3], [2, 1], [0, 3]))
@@ -163,10 +176,13 @@ def windows(mb, line, x, volume):
         mb.conv_transpose(x=x, weight=normal(4, 3, 3, 3), bias=normal(6), groups=2, **padded),
         mb.conv_transpose(x=volume, weight=normal(2, 2, 2, 2, 2), dilations=[1, 2, 1]),
         mb.max_pool(x=x, kernel_sizes=[3, 3], ceil_mode=True, strides=[2, 2], pad_type="valid"),
-        *(mb.avg_pool(x=x, kernel_sizes=[3, 2], exclude_padding_from_average=e, **padded) for e in (False, True)),
+        *(
+            mb.avg_pool(x=x, kernel_sizes=[3, 2], exclude_padding_from_average=e, **padded)
+            for e in (False, True)
+        ),
         mb.avg_pool(x=volume, kernel_sizes=[2, 2, 3], pad_type="same"),
         mb.l2_pool(x=line, kernel_sizes=[3], strides=[2], pad_type="same"),
-    ]  # fmt: skip
+    ]
 
 
 @family(x=normal(2, 3, 5, 6), points=normal(2, 3, 4, 2), boxes=np.abs(np.tanh(normal(3, 4))))
@@ -190,9 +206,17 @@ def sampling(mb, x, points, boxes):
             mb.resample(x=x, coordinates=points, padding_mode=mode, align_corners=len(mode) > 6, **given)
             for mode in ("constant", "border", "reflection", "symmetric")
         ),
-        mb.affine(x=x, transform_matrix=normal(1, 6), output_height=3, output_width=4, padding_mode="constant", align_corners=True, **{**given, "padding_value": 0.0}),
+        mb.affine(
+            x=x,
+            transform_matrix=normal(1, 6),
+            output_height=3,
+            output_width=4,
+            padding_mode="constant",
+            align_corners=True,
+            **{**given, "padding_value": 0.0},
+        ),
         *(mb.crop_resize(x=x, boxes=boxes, sampling_mode=grid, **crop) for grid in grids[:4]),
-    ]  # fmt: skip
+    ]
 
 
 @family(x=normal(5, 2, 3), h=normal(2, 4), both=normal(2, 8))
