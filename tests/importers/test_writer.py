@@ -114,7 +114,7 @@ def views(ops, x):
     yield view_ops.mapped(ops, [View.of(x["word"])] * 2, ops.multiply), np.int32(49)
     yield view_ops.concatenate(ops, view, view, axis=3), np.concatenate([array, array], 3)
     yield (
-        view_ops.pad(ops, view, {4: (2, 1)}, reflects=True),
+        view_ops.pad(ops, view, {4: (2, 1)}, mode="reflect"),
         np.pad(array, [(0, 0)] * 4 + [(2, 1), (0, 0)], "reflect"),
     )
     for axes in ((0, 2), (1, 2, 4, 5), (3,), range(6)):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ....core.graph import DType, InvalidModel, Shape, Unsupported
 from ..scope import Scope
-from ..values import BOOL, F32, I32, Missing, Skipped, Sparse, Var
+from ..values import BOOL, F32, I32, Missing, Skipped, Sparse, Var, faults_of
 
 # No argument that is known beforehand has more values than this.
 _MOST_VALUES = 1 << 16
@@ -38,7 +38,7 @@ class Call:
             raise InvalidModel(f"{key} is missing")
         values = value if isinstance(value, tuple) else (value,)
         if any(isinstance(item, Missing) for item in values):
-            raise Skipped
+            raise Skipped(faults_of(values))
         return values
 
     def one(self, key: str, default: Any = None, form: type | None = None) -> Any:

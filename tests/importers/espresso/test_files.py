@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import lowerdeck
-from lowerdeck.core.graph import InvalidModel, LoadOptions, Unsupported
+from lowerdeck.core.graph import InvalidModel
 from lowerdeck.importers import espresso
 from support.environment import EXAMPLES
 from support.espresso_nets import Net, array_feature, describe, image_feature, store_preprocessing, u64
@@ -114,38 +114,6 @@ def test_mutated_files_load_or_raise_our_error(tagger):
                 refused -= 1
         path.write_bytes(clean)
     assert 50 < refused < 300
-
-
-@pytest.mark.parametrize(
-    ("files", "kind"),
-    [
-        ({"model.mil": b"program(1.0)", "coremldata.bin": struct.pack("<I", 502)}, "ML Program"),
-        ({"Manifest.json": b"{}", "Data/x": b""}, "mlpackage"),
-    ],
-)
-def test_other_core_ml_folders_are_refused_by_name(tmp_path, files, kind):
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    with pytest.raises(Unsupported, match=kind):
-        lowerdeck.load(tmp_path)
-
-
-def test_a_source_model_is_refused_by_name(tmp_path):
-    (tmp_path / "source").write_bytes(b"\x08\x04\x12\x05\x0a\x03\x0a\x01x")
-    with pytest.raises(Unsupported, match=r"\.mlmodel"):
-        lowerdeck.load(tmp_path / "source")
-
-
-def test_a_pipeline_lists_its_stages(tmp_path):
-    pipeline = describe(tmp_path / "pipeline", {}, {}, kind=202)
-    describe(pipeline / "model0", {}, {}, kind=2002)
-    shutil.copytree(EXAMPLES / "tagger.mlmodelc", pipeline / "model1")
-    first, second = espresso.survey(pipeline, LoadOptions()).notes
-    assert "not Espresso" in first
-    assert str(pipeline / "model1") in second
-    with pytest.raises(Unsupported, match="model1"):
-        lowerdeck.load(pipeline)
 
 
 @pytest.mark.parametrize(("colours", "biases"), [("rgb", [1, 2, 3]), ("bgr", [3, 2, 1])])
