@@ -10,7 +10,7 @@ import iree.runtime as iree
 import numpy as np
 
 from ..core.graph import BackendError, DType, InvalidInput, TensorSpec, Unsupported
-from ..core.graph.arrays import fit_inputs, has_narrower_range
+from ..core.graph.arrays import by_own_names, fit_inputs, has_narrower_range
 from .calls.recorded import RecordedCall
 from .calls.transfers import (
     DEVICE_ERRORS,
@@ -166,7 +166,9 @@ def run_on_device(instance: Instance, inputs: Mapping[str, Any]) -> dict[str, De
     with instance.lock, _on_device(instance):
         instance.has_run, call = True, entry.call
         if isinstance(call, RecordedCall):
-            may_recur = all(array is inputs[spec.name] for spec, array in zip(entry.signature.inputs, arrays))
+            may_recur = all(
+                array is inputs.get(spec.name) for spec, array in zip(entry.signature.inputs, arrays)
+            )
             return {
                 spec.name: DeviceArray(instance, spec, view, partial(call.recycle, at))
                 for at, (spec, view) in enumerate(zip(specs, call.run_on_device(views, may_recur)))
@@ -218,6 +220,7 @@ def device_arrays(
 ) -> list[DeviceArray]:
     """Every input on the device, in order. What is there already and fits is not copied."""
     specs = entry.signature.inputs
+    inputs = by_own_names(specs, inputs)
     with _on_device(instance):
         resident = {
             spec.name: array

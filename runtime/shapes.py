@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..core.graph import InvalidInput, Shape, Signature
-from ..core.graph.arrays import without_unit_axes
+from ..core.graph.arrays import by_own_names, without_unit_axes
 
 
 class ShapeTable:
@@ -37,6 +37,8 @@ class ShapeTable:
         return alike(tuple) or alike(without_unit_axes)
 
     def _nearest(self, inputs: Mapping[str, Any]) -> int:
+        if isinstance(inputs, Mapping):
+            inputs = by_own_names(self._signatures[0].inputs, inputs)
         if not isinstance(inputs, Mapping) or not set(inputs) <= set(self._names):
             # Any entry will refuse these, and say why.
             return 0

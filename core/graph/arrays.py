@@ -17,6 +17,8 @@ def fit_inputs(specs: Sequence[TensorSpec], arrays: Mapping[str, Any]) -> dict[s
     if not isinstance(arrays, Mapping):
         raise InvalidInput(f"inputs are a mapping from name to array; the names are {_names(specs)}")
     known = {spec.name for spec in specs}
+    if not known.issuperset(arrays):
+        arrays = by_own_names(specs, arrays)
     for name in arrays:
         if name not in known:
             raise InvalidInput(f"the model has no input {name!r}; its inputs are {_names(specs)}")
@@ -29,6 +31,15 @@ def fit_inputs(specs: Sequence[TensorSpec], arrays: Mapping[str, Any]) -> dict[s
         else:
             raise InvalidInput(f"input {spec.name!r} ({spec.type}) is missing")
     return fitted
+
+
+def by_own_names(specs: Sequence[TensorSpec], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Aliases are replaced. A tensor's own name comes before another's alias."""
+    names = {spec.alias: spec.name for spec in specs if spec.alias} | {spec.name: spec.name for spec in specs}
+    for name in arrays:
+        if names.get(name, name) != name and names[name] in arrays:
+            raise InvalidInput(f"{name!r} and {names[name]!r} are the same tensor, and both are given")
+    return {names.get(name, name): array for name, array in arrays.items()}
 
 
 def fit_array(spec: TensorSpec, value: Any) -> np.ndarray:

@@ -18,11 +18,13 @@ from ..core.targets import parse_targets
 from ..runtime.session import Session, call_without_transfers, instance_of
 from ..runtime.shapes import describe_shapes
 from . import options
+from .input_options import NO_OPTIONS, InputOptions, with_input_options
 from .inputs import ArrayFiles
 from .output import describe_specs, note, notes_of, print_json, print_table, say
 from .running import open_runner
 
 
+@with_input_options
 def bench(
     path: options.ModelOrArtifact,
     inputs: options.Inputs = None,
@@ -44,9 +46,10 @@ def bench(
     random_weights: options.RandomWeights = None,
     function: options.Function = None,
     as_json: options.Json = False,
+    input_options: InputOptions = NO_OPTIONS,
 ) -> None:
     """Measure latency, from numpy to numpy and on the device alone."""
-    files = ArrayFiles(inputs)
+    files = ArrayFiles(inputs, input_options)
     compiling = options.compile_options(no_kernels, dump_ir, iree_flags, precision)
     if profile:
         targets = () if target == ORACLE else parse_targets(options.chosen_targets(target, device))

@@ -11,6 +11,7 @@ from .._data.random_inputs import random_inputs
 from .._model import read_model
 from .._tuning.candidates import add_candidates
 from . import options
+from .input_options import NO_OPTIONS, InputOptions, with_input_options
 from .inputs import ArrayFiles
 from .output import note, print_json, say
 
@@ -18,6 +19,7 @@ from .output import note, print_json, say
 UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 
+@with_input_options
 def bundle(
     paths: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="The models to store.")],
     folder: Annotated[Path, typer.Option("-o", metavar="DIR", help="Where to write the bundle.")],
@@ -36,9 +38,10 @@ def bundle(
     random_weights: options.RandomWeights = None,
     function: options.Function = None,
     as_json: options.Json = False,
+    input_options: InputOptions = NO_OPTIONS,
 ) -> None:
     """Store artifacts, inputs and the oracle's answers, for `replay` on another machine."""
-    files = ArrayFiles(inputs)
+    files = ArrayFiles(inputs, input_options)
     load = options.load_options(input_shapes, outputs, random_weights, files.shapes, function)
     writer = BundleWriter(
         folder, targets or ["cpu"], options.compile_options(no_kernels, None, None, precision)

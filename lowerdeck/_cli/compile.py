@@ -15,6 +15,7 @@ from ..core.targets import parse_targets
 from ..runtime.artifact import parts_of
 from ..runtime.devices import remarks_on, remarks_on_level
 from . import options
+from .input_options import NO_OPTIONS, InputOptions, with_input_options
 from .inputs import ArrayFiles
 from .output import describe_signatures, note, notes_of, print_json, say
 
@@ -43,6 +44,7 @@ def import_(
         destination = None
     if destination:
         write_atomically(destination, text.encode())
+        options.warn_of_extension(destination, "MLIR text", ".mlir", ".txt")
     if as_json:
         print_json({"notes": notes} | ({"path": str(destination)} if destination else {"mlir": text}))
         return
@@ -52,6 +54,7 @@ def import_(
         sys.stdout.write(text)
 
 
+@with_input_options
 def compile_(
     path: options.ModelPath,
     destination: Annotated[
@@ -71,9 +74,10 @@ def compile_(
     random_weights: options.RandomWeights = None,
     function: options.Function = None,
     as_json: options.Json = False,
+    input_options: InputOptions = NO_OPTIONS,
 ) -> None:
     """Compile the model to a .vmfb, which stock iree-run-module also runs. Targets and shapes share one."""
-    files = ArrayFiles(inputs)
+    files = ArrayFiles(inputs, input_options)
     destination = destination or Path(f"{path.resolve().stem}.vmfb")
     options.refuse_overwriting(destination, [path, *files.paths])
     loads = options.load_options_by_shape(input_shapes, outputs, random_weights, files.shapes, function)
@@ -87,6 +91,7 @@ def compile_(
     with reproducing_failures(reproducer, models[0], arrays, chosen, compiling, runs=False):
         artifact = compile_with(models, chosen, compiling)
     artifact.save(destination)
+    options.warn_of_extension(destination, "an IREE module", ".vmfb")
     signatures = parts_of(artifact).signatures
     notes = [*notes_of(signatures), *remarks_on(chosen), *remarks_on_level(chosen)]
     if as_json:

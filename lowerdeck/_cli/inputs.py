@@ -1,34 +1,46 @@
 """The files given as `--inputs` or `--expected`, and which tensor each one is for."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from .._data.folders import input_files
 from .._data.images import Picture, is_image_file, takes_image
+from .._data.quantised import describe_quantisation, describe_real_range, quantised
 from .._data.tensor_files import read_arrays
 from ..core.graph import DType, InvalidInput, Shape, TensorSpec
-from .output import note
+from ..core.graph.arrays import by_own_names
+from .input_options import NO_OPTIONS, InputOptions
+from .output import note, warn
 
 
 class ArrayFiles:
     """Each option is `FILE` or `NAME=FILE`. Files without a name go, in order, to the tensors left over."""
 
-    def __init__(self, options: Sequence[str] | None, tell: Callable[[str], None] = note) -> None:
-        self._tell = tell
+    def __init__(
+        self,
+        options: Sequence[str] | None,
+        input_options: InputOptions = NO_OPTIONS,
+        tell: Callable[[str], None] = note,
+        warnings: list[str] | None = None,
+    ) -> None:
+        """`warnings` are those given so far, which are not given again."""
+        self._options, self._tell = input_options, tell
         self.paths: list[Path] = []
         self._named: dict[str, np.ndarray | Picture] = {}
         self._unnamed: list[np.ndarray | Picture] = []
-        # What was done to each picture. It is told once, however many targets take it.
+        # What was done to each picture or array. It is told once, however many targets take it.
         self.conversions: list[str] = []
+        self.warnings = [] if warnings is None else warnings
         for option in options or ():
             self._add(*_name_and_path(option))
 
     def _add(self, name: str, path: Path) -> None:
         self.paths.append(path)
-        content = _content(path)
+        content = _content(path, self._options)
         if isinstance(content, dict) and name:
             if len(content) != 1:
                 raise InvalidInput(f"{path} holds {len(content)} arrays, so it cannot be named {name!r}")
@@ -50,21 +62,27 @@ class ArrayFiles:
         return {key: array.shape for key, array in given if isinstance(array, np.ndarray)}
 
     def arrays(self, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+        if self._options.is_for_pictures and not self.pictures(specs):
+            self._warn("the --image flags apply to image files, and leave arrays as they are")
         return {name: self._array(name, content, specs) for name, content in self.by_name(specs).items()}
+
+    def pictures(self, specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, Picture]]:
+        given = self.by_name(specs)
+        return [(spec, picture) for spec in specs if isinstance(picture := given.get(spec.name), Picture)]
 
     def resizing(self, specs: Sequence[TensorSpec]) -> float:
         """How much its pictures would be resized."""
-        given = self.by_name(specs)
-        return sum(picture.resizing(s) for s in specs if isinstance(picture := given.get(s.name), Picture))
+        return sum(picture.resizing(spec) for spec, picture in self.pictures(specs))
 
     def by_name(self, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray | Picture]:
-        open_names = [spec.name for spec in specs if spec.name not in self._named and not spec.optional]
+        named = by_own_names(specs, self._named)
+        open_names = [spec.name for spec in specs if spec.name not in named and not spec.optional]
         if self._unnamed and len(self._unnamed) != len(open_names):
             raise InvalidInput(
                 f"{len(self._unnamed)} of the files carry no tensor name, and the model has "
                 f"{', '.join(map(repr, open_names)) or 'none'} left; write NAME=FILE"
             )
-        return self._named | dict(zip(open_names, self._unnamed))
+        return named | dict(zip(open_names, self._unnamed))
 
     def _array(self, name: str, content: np.ndarray | Picture, specs: Sequence[TensorSpec]) -> np.ndarray:
         spec = next((spec for spec in specs if spec.name == name), None)
@@ -72,15 +90,43 @@ class ArrayFiles:
             if spec and spec.element is DType.FP8E5M2 and content.dtype == np.uint8:
                 note(f"uint8 for {name!r} is read as the bits of {spec.element}, as Arm's suite has it")
                 return content.view(spec.dtype)
-            return content
+            return content if spec is None or spec.scale is None else self._quantised(spec, content)
         if spec is None:
             fitting = ", ".join(repr(spec.name) for spec in specs if takes_image(spec)) or "none"
             raise InvalidInput(f"the model has no input {name!r}; those that take an image are {fitting}")
-        array, conversion = content.as_input(spec)
+        array, conversion = content.as_input(spec, self._warn)
+        self._note(conversion)
+        return array
+
+    def _quantised(self, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+        is_float, facts = array.dtype.kind == "f", describe_quantisation(spec)
+        if not self._options.real_values:
+            if is_float and (is_fraction := np.isfinite(array) & (array != np.floor(array))).any():
+                raise InvalidInput(
+                    f"{spec.name!r} holds {array[is_fraction].flat[0]:g} ({array.dtype}), which does not "
+                    f"fit its type, {spec.element}; --real-values quantises floats, here with {facts}"
+                )
+            return array
+        if not is_float:
+            self._note(f"{spec.name!r} is given as {array.dtype}, so it is taken to be quantised already")
+            return array
+        stored, clipped = quantised(spec, array)
+        self._note(f"{spec.name!r} is quantised with {facts}")
+        if clipped:
+            self._warn(
+                f"some values of {spec.name!r} lie outside {describe_real_range(spec)}, and are clipped"
+            )
+        return stored
+
+    def _note(self, conversion: str) -> None:
         if conversion not in self.conversions:
             self.conversions.append(conversion)
             self._tell(conversion)
-        return array
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+            warn(warning)
 
 
 @dataclass(frozen=True)
@@ -91,12 +137,17 @@ class InputFolder:
     name: str
     before: Sequence[str]
     after: Sequence[str]
+    input_options: InputOptions
+    # Each is given once for the whole folder.
+    warnings: list[str] = field(default_factory=list)
 
     @staticmethod
-    def among(options: Sequence[str] | None) -> "InputFolder | None":
+    def among(
+        options: Sequence[str] | None, input_options: InputOptions = NO_OPTIONS
+    ) -> "InputFolder | None":
         options = options or ()
         folders = [
-            InputFolder(path, name, options[:at], options[at + 1 :])
+            InputFolder(path, name, options[:at], options[at + 1 :], input_options)
             for at, (name, path) in enumerate(map(_name_and_path, options))
             if path.is_dir()
         ]
@@ -104,24 +155,25 @@ class InputFolder:
             raise InvalidInput("--inputs takes one folder; put the arrays of one call together in an .npz")
         return folders[0] if folders else None
 
-    @property
-    def others(self) -> ArrayFiles:
-        return ArrayFiles([*self.before, *self.after])
+    def files(self, others: Iterable[Path | None] = ()) -> list[Path]:
+        """Without `others`, such as the model, and those that go to every call."""
+        shared = ArrayFiles([*self.before, *self.after]).paths
+        return input_files(self.path, [*shared, *filter(None, others)])
 
     def with_file(self, file: Path) -> ArrayFiles:
         """Its conversions are not told."""
-        files = ArrayFiles(self.before, tell=lambda _: None)
+        files = ArrayFiles(self.before, self.input_options, lambda _: None, self.warnings)
         for name, path in [(self.name, file), *map(_name_and_path, self.after)]:
             files._add(name, path)
         return files
 
 
-def _content(path: Path) -> dict[str, np.ndarray] | np.ndarray | Picture:
+def _content(path: Path, options: InputOptions) -> dict[str, np.ndarray] | np.ndarray | Picture:
     try:
         return read_arrays(path)
     except InvalidInput:
         if is_image_file(path):
-            return Picture(path)
+            return Picture(path, options.fit or "stretch", options.normalisation)
         raise
 
 

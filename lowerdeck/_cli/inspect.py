@@ -15,6 +15,14 @@ from . import options
 from .inputs import ArrayFiles
 from .output import describe_signatures, describe_specs, notes_of, print_json, print_table, say
 
+_REMARKS = {
+    "image": "{}",
+    "alias": "also {!r}",
+    "scale": "scale {:.6g}",
+    "zero_point": "zero point {}",
+    "detection": "detections' {}",
+}
+
 
 def inspect(
     path: options.ModelOrArtifact,
@@ -108,17 +116,20 @@ def _print_facts(facts: dict[str, Any]) -> None:
 
 def _print_signature(facts: dict[str, Any]) -> None:
     rows = [
-        (
-            role,
-            spec["name"],
-            spec["dtype"],
-            spec["shape"],
-            "optional" if "optional" in spec else "",
-            spec.get("image", ""),
-        )
+        (role, spec["name"], spec["dtype"], spec["shape"], "; ".join(_remarks(spec)))
         for role in ("input", "output")
         for spec in facts[f"{role}s"] or ()
     ]
     if rows:
         say()
-        print_table(("", "name", "type", "shape", "", ""), rows)
+        print_table(("", "name", "type", "shape", ""), rows)
+
+
+def _remarks(spec: dict[str, Any]) -> list[str]:
+    remarks = ["optional"] if "optional" in spec else []
+    remarks += [form.format(spec[key]) for key, form in _REMARKS.items() if key in spec]
+    return remarks + [
+        f"{key.replace('_', ' ')} {','.join(f'{number:g}' for number in spec[key])}"
+        for key in ("pixel_mean", "pixel_std")
+        if key in spec
+    ]

@@ -14,6 +14,7 @@ from .._checking.bounds import ORACLE
 from ..core.graph import InvalidInput, LoadOptions, Shape
 from ..core.targets import CompileOptions, parse_targets
 from ..runtime.devices import DEVICE_VARIABLE, select
+from .output import warn
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A TOSA, TFLite or Core ML model.")]
 ModelOrArtifact = Annotated[Path, typer.Argument(metavar="MODEL|VMFB", help="A model, or a compiled one.")]
@@ -181,6 +182,16 @@ def refuse_overwriting(output: Path | None, inputs: Iterable[Path]) -> None:
     for source in inputs:
         if source.exists() and (output.samefile(source) or _is_model_part(output, source)):
             raise InvalidInput(f"{output} is an input of this command, and will not be overwritten")
+
+
+def warn_of_extension(output: Path | None, content: str, *extensions: str) -> list[str]:
+    """If it names another format than the one that is written. Returns the warnings."""
+    suffix = output.suffix.lower() if output else ""
+    if suffix in extensions or not re.fullmatch(r"\.[a-z][a-z0-9]*", suffix):
+        return []
+    usual = f"; its extension is {' or '.join(extensions)}" if extensions else ""
+    warn(warning := f"{output} is written as {content}, not as {suffix}{usual}")
+    return [warning]
 
 
 def _is_model_part(output: Path, source: Path) -> bool:

@@ -17,6 +17,7 @@ from ..core.system.text import one_line, printable
 _STYLES = {"pass": "green", "mismatch": "bold red", "undefined": "yellow", "error": "bold red"}
 _UNWRAPPED_WIDTH = 10_000
 _VALUES_SHOWN = 8
+_FACTS = ("alias", "scale", "zero_point", "pixel_mean", "pixel_std", "detection")
 
 
 def say(text: object = "") -> None:
@@ -25,6 +26,11 @@ def say(text: object = "") -> None:
 
 def note(text: object) -> None:
     print(f"note: {printable(text)}", file=sys.stderr)
+
+
+def warn(text: object) -> None:
+    """Of what is likely a mistake."""
+    print(f"warning: {printable(text)}", file=sys.stderr)
 
 
 def complain(error: Error) -> None:
@@ -66,6 +72,7 @@ def describe_specs(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
         {"name": spec.name, "shape": list(spec.shape), "dtype": str(spec.element)}
         | ({"optional": True} if spec.optional else {})
         | ({"image": spec.image} if spec.image else {})
+        | {fact: value for fact in _FACTS if (value := getattr(spec, fact)) is not None}
         for spec in specs
     ]
 

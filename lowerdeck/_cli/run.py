@@ -1,38 +1,40 @@
 """`lowerdeck run`."""
 
-from collections.abc import Mapping, Sequence
+import math
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
-from .._data.images import encode_png, takes_image
 from .._data.random_inputs import random_inputs
-from .._data.tensor_files import write_arrays
-from ..core.graph import InvalidInput, TensorSpec
-from ..core.system.files import write_atomically
+from ..core.graph import InvalidInput
 from ..runtime.shapes import describe_shapes
 from . import options
-from .classes import best_classes, labels_by_output, print_classes
+from .classes import print_classes
+from .input_options import NO_OPTIONS, InputOptions, with_input_options
 from .inputs import ArrayFiles, InputFolder
-from .output import describe_specs, note, plain, preview, print_json, print_table
+from .output import describe_specs, note, plain, preview, print_json, print_table, say
+from .results import DETECTION_COLUMNS, ResultOptions, Results, detection_row
 from .run_folder import Hints, run_folder
 from .running import Runner, open_runner
 
 
+@with_input_options
 def run(
     path: options.ModelOrArtifact,
     inputs: options.Inputs = None,
     destination: Annotated[
         Path | None,
         typer.Option(
-            "-o", help="Where to write the results: .npz, .npy or .png, or a folder for a folder's."
+            "-o", help="Where to write the results: .npz, .npy, an image, or a folder for a folder's."
         ),
     ] = None,
     labels_file: Annotated[
         Path | None, typer.Option("--labels", metavar="FILE", help="Class names, one a line.")
     ] = None,
+    min_score: Annotated[
+        float, typer.Option("--min-score", help="Detections with a lower score are not listed or drawn.")
+    ] = 0.25,
     target: options.Target = None,
     device: options.Device = None,
     no_kernels: options.NoKernels = False,
@@ -47,17 +49,21 @@ def run(
     random_weights: options.RandomWeights = None,
     function: options.Function = None,
     as_json: options.Json = False,
+    input_options: InputOptions = NO_OPTIONS,
 ) -> None:
     """Run a model or a .vmfb. `--target numpy` runs the oracle, and `--inputs DIR` each file of a folder."""
     compiling = options.compile_options(no_kernels, dump_ir, iree_flags, precision)
+    if math.isnan(min_score):
+        raise InvalidInput("--min-score must be a number")
+    wanted = ResultOptions(labels_file, min_score, input_options.real_values)
 
     def opened(hints: Hints) -> Runner:
         loads = options.load_options_by_shape(input_shapes, outputs, random_weights, hints, function)
         return open_runner(path, loads, target, compiling, threads, device, tuning)
 
-    if folder := InputFolder.among(inputs):
-        return run_folder(folder, opened, path, destination, labels_file, as_json)
-    files = ArrayFiles(inputs)
+    if folder := InputFolder.among(inputs, input_options):
+        return run_folder(folder, opened, path, destination, wanted, as_json)
+    files = ArrayFiles(inputs, input_options)
     options.refuse_overwriting(destination, [path, *files.paths, *filter(None, [labels_file])])
     runner = opened(files.shapes)
     signature, notes = runner.signature_for(files), runner.notes
@@ -66,40 +72,38 @@ def run(
         if runner.signatures[1:]:
             notes.append(f"they have the first of the shapes, {describe_shapes(signature)}")
     arrays = files.arrays(signature.inputs) if files else random_inputs(signature.inputs, seed)
-    labels = labels_by_output(signature.outputs, labels_file, saw_image=bool(files.conversions))
-    results = runner.run(arrays)
-    if destination:
-        notes += _write(destination, signature.outputs, results)
-    classes = best_classes(signature.outputs, results, labels)
+    results = Results(signature, files, runner.run(arrays), wanted)
+    written, warnings = results.write(destination, arrays) if destination else ([], [])
+    notes += written + wanted.notes(signature)
     if as_json:
-        described = describe_specs(signature.outputs)
+        described = describe_specs(results.specs)
         if not destination:
-            described = [spec | {"values": plain(results[spec["name"]]).tolist()} for spec in described]
-        written = str(destination) if destination else None
+            described = [
+                spec | {"values": plain(results.arrays[spec["name"]]).tolist()} for spec in described
+            ]
         facts = {
             "outputs": described,
-            "classes": classes,
-            "path": written,
+            "classes": results.classes,
+            "detections": results.detections,
+            "path": str(destination) if destination else None,
             "notes": files.conversions + notes,
+            "warnings": files.warnings + warnings,
         }
         return print_json(runner.facts | facts)
     for line in notes:
         note(line)
-    print_table(
-        ("output", "type", "values"), [(s.name, s.type, preview(results[s.name])) for s in signature.outputs]
-    )
-    print_classes(classes)
+    _print_results(results, min_score)
 
 
-def _write(destination: Path, specs: Sequence[TensorSpec], results: Mapping[str, np.ndarray]) -> list[str]:
-    """Returns notes on what was written."""
-    if destination.suffix.lower() in (".jpg", ".jpeg"):
-        raise InvalidInput(f"{destination}: an image is written as .png")
-    if destination.suffix.lower() != ".png":
-        write_arrays(destination, results)
-        return []
-    images = [spec for spec in specs if spec.image] or [spec for spec in specs if takes_image(spec)] or specs
-    content, conversion = encode_png(images[0], results[images[0].name])
-    write_atomically(destination, content)
-    hint = "; --output NAME picks another output" if len(images) > 1 else ""
-    return [f"wrote {conversion}{hint}"]
+def _print_results(results: Results, min_score: float) -> None:
+    rows = [
+        (spec.name, spec.type, preview(results.arrays[spec.name]))
+        + (() if spec.scale is None else (results.previews[spec.name],))
+        for spec in results.specs
+    ]
+    print_table(("output", "type", "values", "real values")[: max(map(len, rows), default=3)], rows)
+    print_classes(results.classes)
+    if results.detections is not None:
+        say(f"\ndetections with a score of {min_score:g} or more: {len(results.detections)}")
+    if results.detections:
+        print_table(DETECTION_COLUMNS, map(detection_row, results.detections))

@@ -9,14 +9,15 @@ from typing import Any
 import typer
 from rich.console import Console
 
-from .._data.folders import input_files
 from .._data.tensor_files import write_arrays
 from ..core.graph import Error, InvalidInput, Shape
 from ..core.system.files import make_folder
 from ..runtime.session import instance_of
-from .classes import best_classes, labels_by_output
+from .classes import class_columns, class_row
 from .inputs import ArrayFiles, InputFolder
-from .output import complain, note, preview, print_json, print_table, say
+from .options import warn_of_extension
+from .output import complain, note, print_json, print_table, say
+from .results import DETECTION_COLUMNS, ResultOptions, Results, detection_row
 from .running import Runner
 
 # A model that leaves its shapes open is compiled for each that the files have. So many stay loaded.
@@ -35,9 +36,9 @@ class _Calls:
         folder: InputFolder,
         open_runner: Callable[[Hints], Runner],
         destination: Path | None,
-        labels_file: Path | None,
+        options: ResultOptions,
     ) -> None:
-        self._folder, self._destination, self._labels_file = folder, destination, labels_file
+        self._folder, self._destination, self._options = folder, destination, options
         self._open = lru_cache(_OPEN_RUNNERS)(lambda hints: open_runner(dict(hints)))
         self._sources: dict[str, Path] = {}
         self.facts: dict[str, Any] = {"target": None, "device": None}
@@ -52,21 +53,22 @@ class _Calls:
         self.facts, self.notes = runner.facts, self.notes | dict.fromkeys(runner.notes)
         try:
             signature = runner.signature_for(files)
-            results = runner.run(files.arrays(signature.inputs))
+            arrays = runner.run(files.arrays(signature.inputs))
         except Error as error:
             raise _BadFile(error) from None
         finally:
             # No file's results may depend on the files before it.
             if runner.session and instance_of(runner.session).build.has_variables:
                 runner.session.reset()
-        labels = labels_by_output(signature.outputs, self._labels_file, saw_image=bool(files.conversions))
-        written = self._result_path(file)
+        self.notes |= dict.fromkeys(self._options.notes(signature))
+        results, written = Results(signature, files, arrays, self._options), self._result_path(file)
         if written:
-            write_arrays(written, results)
+            write_arrays(written, results.arrays)
         return {
             "path": written and str(written),
-            "classes": best_classes(signature.outputs, results, labels),
-            "previews": {name: preview(array) for name, array in results.items()},
+            "classes": results.classes,
+            "detections": results.detections,
+            "previews": results.previews,
             "notes": files.conversions,
         }
 
@@ -97,7 +99,7 @@ def run_folder(
     open_runner: Callable[[Hints], Runner],
     model: Path,
     destination: Path | None,
-    labels_file: Path | None,
+    options: ResultOptions,
     as_json: bool,
 ) -> None:
     from rich.progress import track
@@ -107,8 +109,10 @@ def run_folder(
             raise InvalidInput(f"-o must name a folder when --inputs does, and {destination} is a file")
         if destination.samefile(folder.path):
             raise InvalidInput(f"{destination} holds the inputs; write the results to another folder")
-    files = input_files(folder.path, [model, *folder.others.paths, *filter(None, [labels_file])])
-    calls, records, failures = _Calls(folder, open_runner, destination, labels_file), [], []
+    is_new = destination and not destination.exists()
+    folder.warnings.extend(warn_of_extension(destination, "a folder of .npz files") if is_new else ())
+    files = folder.files([model, options.labels_file])
+    calls, records, failures = _Calls(folder, open_runner, destination, options), [], []
     console, is_hidden = Console(stderr=True), not sys.stderr.isatty()
     for file in track(files, "running", console=console, transient=True, disable=is_hidden):
         try:
@@ -118,7 +122,9 @@ def run_folder(
             failures.append(error if str(error).startswith(f"{file}") else type(error)(f"{file}: {error}"))
             records.append({"file": str(file), "error": str(failures[-1])})
     if as_json:
-        print_json(calls.facts | {"results": records, "notes": list(calls.notes)})
+        print_json(
+            calls.facts | {"results": records, "notes": list(calls.notes), "warnings": folder.warnings}
+        )
     else:
         # The pictures of a folder are all treated much alike.
         for line in [*calls.notes, *next(filter(None, (record.get("notes") for record in records)), ())]:
@@ -136,17 +142,23 @@ def run_folder(
 
 
 def _print_results(records: Sequence[Mapping[str, Any]]) -> None:
-    """Each file's best class, or else the start of each output."""
-    has_classes = any(record.get("classes") for record in records)
+    """Each file's detections, or its best class, or else the start of each output."""
+    bests = [ranking["top"][0] for record in records for ranking in record.get("classes", ())]
+    has_detections = any(record.get("detections") is not None for record in records)
     rows: list[tuple[object, ...]] = []
     for record in records:
         name = Path(record["file"]).name
         if "error" in record:
             rows.append((name, "error"))
-        elif has_classes:
-            for ranking in record["classes"]:
-                best = ranking["top"][0]
-                rows.append((name, ranking["output"], best["index"], best["label"], f"{best['score']:.6g}"))
+        elif has_detections:
+            rows += [(name, *detection_row(each)) for each in record["detections"]] or [(name, "none")]
+        elif bests:
+            rows += [
+                (name, ranking["output"], *class_row(ranking["top"][0])) for ranking in record["classes"]
+            ]
         else:
             rows += [(name, *shown) for shown in record["previews"].items()]
-    print_table(("file", "output", *(("class", "label", "score") if has_classes else ("values",))), rows)
+    columns = (
+        DETECTION_COLUMNS if has_detections else ("output", *(class_columns(bests) if bests else ["values"]))
+    )
+    print_table(("file", *columns), rows)

@@ -10,6 +10,7 @@ from .._checking.bounds import ORACLE
 from .._compile import compile_with, with_tuning
 from .._model import Model, read_model
 from ..core.graph import InvalidInput, LoadOptions, Signature
+from ..core.graph.arrays import by_own_names
 from ..core.targets import CompileOptions, parse_targets
 from ..runtime.artifact import is_artifact_file, only_for, parts_of, read_artifact
 from ..runtime.devices import device_for
@@ -113,7 +114,8 @@ def _open_artifact(
 
 
 def _with_shapes(path: Path, signatures: Sequence[Signature], load: LoadOptions) -> list[Signature]:
-    wanted, names = load.input_shapes, {spec.name for spec in signatures[0].inputs}
+    wanted = by_own_names(signatures[0].inputs, load.input_shapes)
+    names = {spec.name for spec in signatures[0].inputs}
     fitting = [signatures[at] for at in ShapeTable(signatures).fitting(wanted)]
     if not fitting or not names.issuperset(wanted):
         asked = ", ".join(f"{name!r} {list(shape)}" for name, shape in wanted.items())

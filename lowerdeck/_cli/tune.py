@@ -20,10 +20,12 @@ from ..core.system.files import refuse_if_input
 from ..core.targets import CompileOptions, Target
 from ..runtime.devices import device_for, devices_of
 from . import options
+from .input_options import NO_OPTIONS, InputOptions, with_input_options
 from .inputs import ArrayFiles
 from .output import note
 
 
+@with_input_options
 def tune(
     path: Annotated[
         Path, typer.Argument(metavar="MODEL|BUNDLE", help="A model, or what `bundle --candidates` wrote.")
@@ -49,16 +51,18 @@ def tune(
     random_weights: options.RandomWeights = None,
     function: options.Function = None,
     as_json: options.Json = False,
+    input_options: InputOptions = NO_OPTIONS,
 ) -> None:
     """Time and check each GPU stage's candidate tiles on the device, and write the best for --tuning."""
     if not math.isfinite(seconds + timeout):
         raise InvalidInput("--seconds and --timeout are finite numbers")
     timing = Timing(min(seconds, LONGEST_SECONDS), min(timeout, LONGEST_SECONDS))
+    options.warn_of_extension(destination, "JSON", ".json")
     if (path / MANIFEST).is_file():
         if precision or inputs or seed or input_shapes or outputs or function or random_weights is not None:
             raise InvalidInput(f"{path} is already compiled: its precision, inputs and shapes are fixed")
         raise typer.Exit(tune_bundle(read_bundle(path), destination, target, device, timing, as_json))
-    files = ArrayFiles(inputs)
+    files = ArrayFiles(inputs, input_options)
     compiling = CompileOptions(precision="full" if precision is None else precision)
     options.refuse_overwriting(destination, [path, *files.paths])
     model = read_model(

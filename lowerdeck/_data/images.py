@@ -3,9 +3,9 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,12 @@ from ..core.graph.errors import blaming
 from ..core.system.files import read_file
 from ..core.system.limits import IMAGE_PIXELS, TEXT_BYTES
 from ..core.system.text import decode
+from .pixel_values import Normalisation, input_values
+from .quantised import real_numbers, stored_numbers
 
+FITS = ("stretch", "crop", "pad")
+# Left, top, right and bottom.
+Box = tuple[float, float, float, float]
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MODE_NAMES = {"L": "gray", "1": "black and white", "P": "a palette", "I;16": "16-bit gray"}
 # Pillow hands EPS to Ghostscript, and an IPTC file may wrap one.
@@ -95,48 +100,82 @@ class Picture:
     """An image file, which becomes an array only once the input that it is for is known."""
 
     path: Path
+    fit: str = "stretch"
+    normalisation: Normalisation = field(default_factory=Normalisation)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width and height, when upright."""
+        with blaming(self.path), _opened(self.path) as image:
+            is_turned = image.getexif().get(_ORIENTATION, 1) in _QUARTER_TURNS
+            return image.size[::-1] if is_turned else image.size
+
+    def upright(self) -> Image.Image:
+        """The whole picture, in RGB."""
+        with blaming(self.path), _opened(self.path) as image:
+            return _upright(image, "RGB", []).copy()
+
+    def window(self, spec: TensorSpec) -> Box:
+        """Where the input's edges lie, in the picture's pixels. Padding lies outside it."""
+        frame, size = self._frame(spec), self.size
+        (left, top, right, bottom), placed = _fitted(size, frame, self.fit)
+        across, down = (right - left) / (placed[2] - placed[0]), (bottom - top) / (placed[3] - placed[1])
+        left, top = left - placed[0] * across, top - placed[1] * down
+        return left, top, left + frame.width * across, top + frame.height * down
 
     def resizing(self, spec: TensorSpec) -> float:
         """How far the input's size and proportions are from its own; 0 if they are the same."""
         if (frame := _frame(spec)) is None:
             return math.inf
-        with blaming(self.path), _opened(self.path) as image:
-            is_turned = image.getexif().get(_ORIENTATION, 1) in _QUARTER_TURNS
-            width, height = image.size[::-1] if is_turned else image.size
+        width, height = self.size
         across, down = math.log(frame.width / width), math.log(frame.height / height)
         return abs(across) + abs(down) + abs(across - down)
 
-    def as_input(self, spec: TensorSpec) -> tuple[np.ndarray, str]:
+    def as_input(
+        self, spec: TensorSpec, warn: Callable[[str], None] = lambda _: None
+    ) -> tuple[np.ndarray, str]:
         """The array, and a line on all that was done to the picture."""
-        frame = _frame(spec)
-        if frame is None:
-            raise InvalidInput(f"{self.path}: input {spec.name!r} ({spec.type}) is not shaped like one image")
+        frame = self._frame(spec)
         steps: list[str] = []
         with blaming(self.path), _opened(self.path) as image:
-            pixels = _pixels(image, frame, steps)
+            _refuse_unreadable(image)
+            _shrink_while_decoding(image, frame, steps)
+            resized = _resized(_upright(image, _MODES[frame.channels], steps), frame, self.fit, steps)
+            pixels = np.asarray(resized).reshape(frame.height, frame.width, frame.channels)
+        values, how = input_values(pixels, spec, self.normalisation, warn)
         if frame.is_bgr:
-            pixels = pixels[..., ::-1]
+            values = values[..., ::-1]
             steps.append("reordered to BGR")
-        values, how = _input_values(pixels.transpose(2, 0, 1) if frame.channels_first else pixels, spec)
+        values = values.transpose(2, 0, 1) if frame.channels_first else values
         return values.reshape(spec.shape), f"{self.path} as {spec.name!r}: {'; '.join([*steps, how])}"
 
+    def _frame(self, spec: TensorSpec) -> _Frame:
+        if (frame := _frame(spec)) is None:
+            raise InvalidInput(f"{self.path}: input {spec.name!r} ({spec.type}) is not shaped like one image")
+        return frame
 
-def _pixels(image: Image.Image, frame: _Frame, steps: list[str]) -> np.ndarray:
+
+def _refuse_unreadable(image: Image.Image) -> None:
     if image.format in _READ_BY_OUTSIDE_PROGRAMS:
         raise Unsupported(f"{image.format} may need an outside program to read; save it as a PNG")
     # In PNG and PPM, Pillow's "I" holds 16 bits.
     if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
         raise Unsupported("its pixels are floats or signed integers, which have no set range; pass an .npy")
-    if getattr(image, "is_animated", False):
-        steps.append("took the first frame")
+
+
+def _shrink_while_decoding(image: Image.Image, frame: _Frame, steps: list[str]) -> None:
     if (whole := image.size)[0] * whole[1] > _MOST_PIXELS_DECODED_WHOLE:
         image.draft(None, (_DRAFT_MARGIN * max(frame.width, frame.height),) * 2)
         if image.size != whole:
             steps.append(f"decoded at 1/{round(whole[0] / image.width)} of {whole[0]}x{whole[1]}")
+
+
+def _upright(image: Image.Image, mode: str, steps: list[str]) -> Image.Image:
+    if getattr(image, "is_animated", False):
+        steps.append("took the first frame")
     if image.getexif().get(_ORIENTATION, 1) != 1:
         image = ImageOps.exif_transpose(image) or image
         steps.append("turned upright as its EXIF tag says")
-    mode = _MODES[frame.channels]
     if image.mode != mode:
         dropped = ", ignoring transparency" if image.has_transparency_data and mode != "RGBA" else ""
         before, after = (_MODE_NAMES.get(name, name) for name in (image.mode, mode))
@@ -145,30 +184,46 @@ def _pixels(image: Image.Image, frame: _Frame, steps: list[str]) -> np.ndarray:
             # Pillow would clip 16-bit values instead of scaling them.
             image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
         image = image.convert("RGBA").convert(mode)
-    if image.size != (frame.width, frame.height):
-        steps.append(
-            f"resized from {image.width}x{image.height} to {frame.width}x{frame.height} (bilinear, no crop)"
-        )
-        image = image.resize((frame.width, frame.height), Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(frame.height, frame.width, frame.channels)
+    return image
 
 
-def _input_values(pixels: np.ndarray, spec: TensorSpec) -> tuple[np.ndarray, str]:
-    if spec.element is DType.INT8:
-        if spec.unsigned_bits:
-            return pixels.view(np.int8), "pixels 0..255, as the unsigned bits of int8"
-        return (pixels ^ 0x80).view(np.int8), "pixels shifted to -128..127"
-    if spec.element.bits < 16 and spec.element is not DType.UINT8:
-        raise InvalidInput(f"input {spec.name!r} is {spec.element}, which cannot hold pixels")
-    if spec.image or spec.element is DType.UINT8:
-        return pixels.astype(spec.dtype), "pixels 0..255"
-    return pixels.astype(
-        spec.dtype
-    ), "pixels 0..255, unscaled: the model declares no range, so pass an .npy for another"
+def _fitted(size: tuple[int, int], frame: _Frame, fit: str) -> tuple[Box, tuple[int, int, int, int]]:
+    """The part of the picture that is taken, and the part of the frame that it fills. Both are centred."""
+    (width, height), scales = size, (frame.width / size[0], frame.height / size[1])
+    taken: Box = (0, 0, width, height)
+    if fit == "crop":
+        left, top = (max(0, whole * (1 - scale / max(scales)) / 2) for whole, scale in zip(size, scales))
+        taken = left, top, width - left, height - top
+    if fit != "pad":
+        return taken, (0, 0, frame.width, frame.height)
+    width, height = (max(1, round(whole * min(scales))) for whole in size)
+    x, y = (frame.width - width) // 2, (frame.height - height) // 2
+    return taken, (x, y, x + width, y + height)
+
+
+def _resized(image: Image.Image, frame: _Frame, fit: str, steps: list[str]) -> Image.Image:
+    size = frame.width, frame.height
+    if image.size == size:
+        return image
+    how = {"stretch": "no crop", "crop": "cropped to its centre", "pad": "padded with black"}[fit]
+    steps.append(
+        f"resized from {image.width}x{image.height} to {frame.width}x{frame.height} (bilinear, {how})"
+    )
+    taken, (left, top, right, bottom) = _fitted(image.size, frame, fit)
+    whole = Image.new(image.mode, size)
+    whole.paste(image.resize((right - left, bottom - top), Image.Resampling.BILINEAR, taken), (left, top))
+    return whole
 
 
 def encode_png(spec: TensorSpec, array: np.ndarray) -> tuple[bytes, str]:
     """The file's content, and a line on how values became pixels."""
+    image, how = as_image(spec, array)
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue(), f"{spec.name!r} as a {image.width}x{image.height} PNG: {how}"
+
+
+def as_image(spec: TensorSpec, array: np.ndarray) -> tuple[Image.Image, str]:
     frame = _frame(spec)
     if frame is None:
         raise InvalidInput(f"output {spec.name!r} ({spec.type}) is not shaped like one image")
@@ -176,23 +231,17 @@ def encode_png(spec: TensorSpec, array: np.ndarray) -> tuple[bytes, str]:
         array = array.reshape(frame.channels, frame.height, frame.width).transpose(1, 2, 0)
     pixels, how = _output_pixels(array.reshape(frame.height, frame.width, frame.channels), spec)
     pixels = pixels[..., 0] if frame.channels == 1 else pixels[..., :: -1 if frame.is_bgr else 1]
-    buffer = io.BytesIO()
-    Image.fromarray(np.ascontiguousarray(pixels)).save(buffer, "PNG")
-    return buffer.getvalue(), f"{spec.name!r} as a {frame.width}x{frame.height} PNG: {how}"
+    return Image.fromarray(np.ascontiguousarray(pixels)), how
 
 
 def _output_pixels(array: np.ndarray, spec: TensorSpec) -> tuple[np.ndarray, str]:
     if spec.element is DType.INT8 and not spec.unsigned_bits:
         return array.view(np.uint8) ^ 0x80, "values shifted to 0..255"
-    values = np.nan_to_num(_numbers(spec, array))
+    values = np.nan_to_num(stored_numbers(spec, array))
     is_fraction = not spec.image and not spec.element.is_integer and 0 <= values.min() <= values.max() <= 1
     if is_fraction:
         return (values * 255).round().astype(np.uint8), "values scaled from 0..1 to 0..255"
     return values.clip(0, 255).round().astype(np.uint8), "values rounded and clipped to 0..255"
-
-
-def _numbers(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
-    return (array.view(f"u{array.itemsize}") if spec.unsigned_bits else array).astype(np.float64)
 
 
 def read_labels(path: Path) -> tuple[str, ...]:
@@ -221,5 +270,5 @@ def top_classes(
             (int(index), labels[index], float(scores[index]))
             for index in np.argsort(-scores, kind="stable")[:count]
         ]
-        for scores in _numbers(spec, array).reshape(-1, len(labels))
+        for scores in real_numbers(spec, array).reshape(-1, len(labels))
     ]
