@@ -38,6 +38,7 @@ class ArtifactParts:
 
     content: memoryview
     module: iree.VmModule
+    format: int
     # One for each shape.
     signatures: tuple[Signature, ...]
     builds: tuple[BuildInfo, ...]
@@ -62,12 +63,12 @@ def _unpack(content: memoryview) -> ArtifactParts:
         raise InvalidModel(f"not a whole .vmfb of this IREE release ({error})") from None
     if "lowerdeck.format" not in strings:
         raise Unsupported("this .vmfb was not made by lowerdeck: it carries no signature")
-    if strings["lowerdeck.format"] != str(ARTIFACT_FORMAT):
+    if strings["lowerdeck.format"] not in map(str, range(1, ARTIFACT_FORMAT + 1)):
         raise Unsupported(f"artifact format {strings['lowerdeck.format']} needs a newer lowerdeck")
     try:
         signatures = tuple(Signature.from_json(entry["lowerdeck.signature"]) for entry in entries)
         builds = tuple(BuildInfo.from_json(entry["lowerdeck.build"]) for entry in entries)
-        return ArtifactParts(content, module, signatures, builds)
+        return ArtifactParts(content, module, int(strings["lowerdeck.format"]), signatures, builds)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InvalidModel(f"the artifact's signature is damaged ({error})") from None
 

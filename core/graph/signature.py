@@ -10,7 +10,7 @@ from .dtypes import DType
 from .nodes import Shape, TensorType
 
 # The version of what an artifact stores about itself. Every earlier one must keep opening.
-ARTIFACT_FORMAT = 1
+ARTIFACT_FORMAT = 2
 # The optional destination-passing entry: `main`, with a buffer for each result behind the inputs.
 DESTINATION_ENTRY = "main_into"
 # By GPU back end: an entry that records a call into a command buffer, and one that gives the variables.

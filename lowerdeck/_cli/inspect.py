@@ -9,7 +9,6 @@ import typer
 from .._compile import multiply_adds_of
 from .._model import read_model, survey_model
 from ..core.graph import Error, LoadOptions, Signature, Unsupported
-from ..core.graph.signature import ARTIFACT_FORMAT
 from ..runtime.artifact import is_artifact_file, parts_of, read_artifact
 from . import options
 from .inputs import ArrayFiles
@@ -78,7 +77,7 @@ def _artifact_facts(path: Path) -> dict[str, Any]:
     parts = parts_of(artifact)
     return {
         "format": "vmfb",
-        "version": str(ARTIFACT_FORMAT),
+        "version": str(parts.format),
         "target": artifact.target,
         "lowerdeck_version": parts.build.version or None,
         "source_sha256": parts.build.source_sha256 or None,

@@ -12,6 +12,7 @@ import lowerdeck
 from lowerdeck._bundle.manifest import BUNDLE_FORMAT
 from lowerdeck._data.random_inputs import random_inputs
 from lowerdeck._data.tuning_file import TUNING_FORMAT, read_tuning
+from lowerdeck.core.graph import Unsupported
 from lowerdeck.core.graph.signature import ARTIFACT_FORMAT
 from support.devices import need_vulkan
 from support.environment import EXAMPLES
@@ -74,3 +75,22 @@ def test_an_artifact_of_several_shapes_and_levels_runs(file):
         model = lowerdeck.load(EXAMPLES / "quantised_conv.json", {"image": shape})
         inputs = random_inputs(model.inputs)
         assert_same(session.run(inputs), model.evaluate(inputs))
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("format_*/quantised.vmfb")))
+def test_an_artifact_keeps_the_facts_of_its_specs(file):
+    session = lowerdeck.Session(file)
+    (image,), (features,) = session.inputs, session.outputs
+    assert (image.alias, image.scale, image.zero_point, image.pixel_std) == ("photo", 0.25, -3, (1, 2, 3))
+    assert (features.scale, features.zero_point, features.detection) == (0.5, 0, "scores")
+
+
+def test_an_artifact_tells_its_own_format_and_a_later_one_is_refused(capsys, monkeypatch):
+    for number, folder in enumerate(ARTIFACTS, 1):
+        assert (
+            f"\nversion: {number}\n"
+            in command(capsys, monkeypatch, "inspect", folder / "two_targets.vmfb").out
+        )
+    monkeypatch.setattr("lowerdeck.runtime.artifact.ARTIFACT_FORMAT", 1)
+    with pytest.raises(Unsupported, match="format 2 needs a newer lowerdeck"):
+        lowerdeck.Session(ARTIFACTS[1] / "two_targets.vmfb")

@@ -1,10 +1,12 @@
 """The compiler's internal entry points, taking targets by name."""
 
 import io
+from dataclasses import replace
 
 from iree.compiler import ir
 
 from lowerdeck import _compile
+from lowerdeck._model import Model
 from lowerdeck.core.targets import CompileOptions, Target, names_of, parse_targets
 from lowerdeck.pipelines.compile import initial_build, lower
 from lowerdeck.pipelines.composites import cpu_kernels
@@ -66,3 +68,13 @@ def bytecode_for_stock_iree(model, target):
         describe_artifact(module, initial_build(module, Target.parse(target), CompileOptions(kernels=False)))
     module.operation.write_bytecode(buffer)
     return buffer.getvalue()
+
+
+def with_facts(model, **facts):
+    """The model, with these fields in the specs of these names."""
+    signature = model._network.signature
+    sides = {
+        side: tuple(replace(spec, **facts.get(spec.name, {})) for spec in getattr(signature, side))
+        for side in ("inputs", "outputs")
+    }
+    return Model(replace(model._network, signature=replace(signature, **sides)), model._path)
