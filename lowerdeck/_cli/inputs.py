@@ -77,6 +77,10 @@ class ArrayFiles:
     def by_name(self, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray | Picture]:
         named = by_own_names(specs, self._named)
         open_names = [spec.name for spec in specs if spec.name not in named and not spec.optional]
+        if len(self._unnamed) < len(open_names) and all(isinstance(each, Picture) for each in self._unnamed):
+            # The inputs that are still missing will then be named.
+            for_images = [spec.name for spec in specs if spec.name in open_names and takes_image(spec)]
+            open_names = for_images if len(for_images) == len(self._unnamed) else open_names
         if self._unnamed and len(self._unnamed) != len(open_names):
             raise InvalidInput(
                 f"{len(self._unnamed)} of the files carry no tensor name, and the model has "

@@ -104,6 +104,7 @@ def _print_results(results: Results, min_score: float) -> None:
     print_table(("output", "type", "values", "real values")[: max(map(len, rows), default=3)], rows)
     print_classes(results.classes)
     if results.detections is not None:
-        say(f"\ndetections with a score of {min_score:g} or more: {len(results.detections)}")
+        count = len(results.detections) or "none; see --min-score"
+        say(f"\ndetections with a score of {min_score:g} or more: {count}")
     if results.detections:
         print_table(DETECTION_COLUMNS, map(detection_row, results.detections))

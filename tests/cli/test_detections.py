@@ -1,0 +1,125 @@
+"""A detector's boxes, listed and drawn."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import lowerdeck
+from lowerdeck._data.detections import Detector
+from lowerdeck.core.graph import DType, InvalidInput, TensorSpec
+from support.compiling import with_facts
+from support.environment import optional_module, sample
+from support.tools import command
+from support.tosa_graphs import GraphBuilder
+
+# TFLite's parts. The third place lies past the count.
+PARTS = {
+    "corners": [[0, 0, 1, 1], [0.25, 0.375, 0.75, 0.5], [0, 0, 0.5, 0.5]],
+    "classes": [0, 2, 1],
+    "scores": [0.125, 0.75, 0.875],
+    "count": [2],
+}
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    return partial(command, capsys, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    g = GraphBuilder()
+    g.input((1, 40, 40, 3), "i8", "image")
+    for part, values in PARTS.items():
+        g.output(g.op("IDENTITY", np.float32([values]), name=part))
+    facts = {part: {"detection": part} for part in PARTS}
+    facts["classes"]["labels"] = ("car", "bus", "[bike]")
+    path = tmp_path_factory.mktemp("detector") / "detector.vmfb"
+    lowerdeck.compile(with_facts(g.model(), **facts)).save(path)
+    return path
+
+
+def save_turned_photo(path):
+    """Upright, it is 400x200."""
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("L", (200, 400), 30).save(path, exif=exif)
+
+
+@pytest.mark.parametrize(
+    ("fit", "pixels"),
+    [("stretch", [150, 50, 200, 150]), ("crop", [175, 50, 200, 150]), ("pad", [150, 0, 200, 200])],
+)
+def test_a_box_is_drawn_where_it_lies_in_the_upright_picture(run, detector, fit, pixels):
+    save_turned_photo("photo.png")
+    outcome = run("run", detector, "--inputs=photo.png", f"--image-fit={fit}", "-o", "out.png", "--json")
+    (only,) = json.loads(outcome.out)["detections"]
+    assert only == {
+        "index": 2,
+        "label": "[bike]",
+        "score": 0.75,
+        "box": [0.375, 0.25, 0.5, 0.75],
+        "pixels": pixels,
+    }
+    is_drawn = (np.asarray(Image.open("out.png")) != 30).any(2)
+    assert is_drawn.shape == (200, 400)
+    assert np.flatnonzero(is_drawn[100]).tolist() == [pixels[0], pixels[2] - 1]
+    assert np.flatnonzero(is_drawn[:, 180]).max() == pixels[3] - 1
+
+
+def test_a_jpeg_is_a_jpeg_and_an_array_is_drawn_on_too(run, detector):
+    np.save("image.npy", np.zeros((40, 40, 3), np.int8))
+    outcome = run("run", detector, "--inputs=image.npy", "-o", "out.JPG", "--min-score=0.1")
+    assert [line.split()[1] for line in outcome.out.splitlines()[-2:]] == ["[bike]", "car"]
+    assert (Image.open("out.JPG").format, Image.open("out.JPG").size) == ("JPEG", (40, 40))
+
+
+@pytest.mark.parametrize(
+    "text", ["a\nb\nowl", "???\na\nb\nowl\n", "0  a\n2  owl\n7  c", "0: a\r\n\r\n2: owl"]
+)
+def test_labels_as_detectors_are_published_with_them(run, detector, text):
+    Path("in").mkdir()
+    save_turned_photo("in/photo.png")
+    Path("labels.txt").write_text(text)
+    row = run("run", detector, "--inputs=in", "--labels=labels.txt").out.splitlines()[1]
+    assert row.split() == ["photo.png", "2", "owl", "0.75", "150", "50", "200", "150"]
+
+
+def detections_in(parts, labels=None):
+    arrays = {part: np.float32(values) for part, values in parts.items()}
+    specs = [TensorSpec(part, array.shape, DType.FP32, detection=part) for part, array in arrays.items()]
+    return [(d.label or d.index, d.score, d.box) for d in Detector.among(specs, labels).detections(arrays, 0)]
+
+
+def test_centres_with_a_score_for_each_class():
+    parts = {
+        "centres": [[0.5, 0.25, 0.25, 0.5], [0] * 4, [np.nan] * 4],
+        "scores": [[0.25, 0.5], [0, 0], [1, 0]],
+    }
+    assert detections_in(parts, ["cat", "dog"]) == [("dog", 0.5, (0.375, 0, 0.625, 0.5))]
+    with pytest.raises(InvalidInput, match="3 labels, but 'scores' has 2 classes"):
+        detections_in(parts, "abc")
+
+
+def test_a_counted_box_may_have_several_classes():
+    boxes = np.repeat([[0, 0, 1, 1], [0, 0, 0.5, 0.5]], 2, 0)
+    parts = {"corners": boxes, "classes": [4, 5, 6, 7], "scores": [1, 0.5, 1, 1], "count": [1]}
+    assert [index for index, *_ in detections_in(parts)] == [4, 5]
+
+
+@pytest.mark.slow
+def test_a_published_detectors_best_box_is_litert_s(run):
+    optional_module("tosa_converter_for_tflite")
+    folder = sample("tflite/detection_postprocess")
+    outcome = run(
+        "run", folder / "model.tflite", "--inputs", folder / "inputs.npz", "--target=numpy", "--json"
+    )
+    best, expected = json.loads(outcome.out)["detections"][0], np.load(folder / "expected.npz")
+    top, left, bottom, right = expected["TFLite_Detection_PostProcess"][0, 0]
+    assert best["box"] == pytest.approx([left, top, right, bottom], abs=1e-5)
+    assert best["index"] == expected["TFLite_Detection_PostProcess:1"][0, 0]
