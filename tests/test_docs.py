@@ -9,6 +9,8 @@ from support.environment import EXAMPLES, ROOT
 from support.tools import command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# test_guides.py runs these.
+GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
 
 
 def blocks(language):
@@ -46,7 +48,7 @@ def test_programs(code):
     assert "lowerdeck" in names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + GUIDES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     prose = re.sub(r"`[^`\n]+`", "", page.read_text())
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):

@@ -4,13 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.devices import need_tool
-from support.environment import EXAMPLES, ROOT
+from support.environment import EXAMPLES, ROOT, optional_module, sample
+from support.photos import save_photos
 
 pytestmark = pytest.mark.slow
 FOLDERS = ("core", "importers", "oracle", "pipelines", "runtime", "lowerdeck")
@@ -30,14 +32,19 @@ def source(tmp_path):
     return copy
 
 
-def check_examples_with(site):
+def run_from(site, *arguments):
     """-S leaves out the hooks of an editable install, so nothing can come from the checkout."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), sysconfig.get_path("purelib")])}
-    models = [EXAMPLES / "quantised_conv.json", EXAMPLES / "tagger.mlmodelc"]
-    command = [sys.executable, "-S", site / "bin" / "lowerdeck", "check", *models]
+    libraries = dict.fromkeys(str(Path(module.__file__).parents[1]) for module in (np, pytest))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *libraries])}
+    command = [sys.executable, "-S", site / "bin" / "lowerdeck", *arguments]
     finished = subprocess.run(command, cwd=site.parent, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
-    assert finished.stdout.count("pass") >= len(models)
+    return finished.stdout
+
+
+def check_examples_with(site):
+    models = [EXAMPLES / "quantised_conv.json", EXAMPLES / "tagger.mlmodelc"]
+    assert run_from(site, "check", *models).count("pass") >= len(models)
 
 
 def test_the_wheel_holds_every_source_file_and_works(source, tmp_path):
@@ -60,3 +67,14 @@ def test_an_install_from_a_git_url_works(source, tmp_path):
         subprocess.run([*git, *step], cwd=source, check=True)
     pip("install", f"git+{source.as_uri()}", "--target", tmp_path / "site")
     check_examples_with(tmp_path / "site")
+
+
+def test_one_command_of_the_wheel_takes_a_tflite_file_and_photos_to_probabilities(source, tmp_path):
+    optional_module("tosa_converter_for_tflite")
+    folder, photos = sample("models/mobilenet_v2_int8"), save_photos(tmp_path / "photos")
+    pip("wheel", source, "-w", tmp_path)
+    pip("install", *tmp_path.glob("*.whl"), "--target", tmp_path / "site")
+    arguments = "run", folder / "model.tflite", "--inputs", photos, "--labels", folder / "labels.txt"
+    _, bird, cat, summary = (line.split() for line in run_from(tmp_path / "site", *arguments).splitlines())
+    assert (bird[0], cat[0], cat[2:-1]) == ("bird.jpg", "cat.jpg", ["286", "Egyptian", "cat"])
+    assert 0.5 < float(cat[-1]) < 1 and summary[:4] == ["ran", "2", "of", "2"]

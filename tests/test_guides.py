@@ -1,0 +1,102 @@
+"""Every page of docs/guides is followed from top to bottom, in a folder that has `examples`.
+
+| Block | Is |
+|---|---|
+| `sh` | Run by bash, unless it installs something with pip |
+| `python` | Run, or saved if its first line is a comment such as `# export.py` |
+| `text` | Lines that the block before it prints. Spacing may differ, and decimals by 0.05 |
+
+Blocks of other languages are passed over. `READERS_FILES` supplies what a guide takes its reader to have.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.environment import EXAMPLES, ROOT, missing, optional_module, sample
+from support.photos import save_photos
+
+GUIDES = ROOT / "docs" / "guides"
+DECIMAL = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
+
+
+def for_tflite(folder):
+    optional_module("tosa_converter_for_tflite")
+    save_photos(folder / "photos")
+    for name in ("model.tflite", "labels.txt"):
+        shutil.copy(sample(f"models/mobilenet_v2_int8/{name}"), folder)
+
+
+def for_pytorch(folder):
+    environment = os.environ.get("LOWERDECK_EXECUTORCH")
+    if not environment:
+        missing("an environment with ExecuTorch (set LOWERDECK_EXECUTORCH)")
+    (folder / "executorch-env").symlink_to(Path(environment).resolve())
+    save_photos(folder / "photos")
+
+
+READERS_FILES = {"tflite.md": for_tflite, "pytorch.md": for_pytorch}
+
+
+def follow(page, folder):
+    """Returns how many blocks it ran."""
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    printed, count = "", 0
+    for language, code in re.findall(r"^```(\w*)\n(.*?)^```", page, re.M | re.S):
+        if language == "text":
+            for line in code.splitlines():
+                assert any(is_alike(line, other) for other in printed.splitlines()), f"{line}\n\n{printed}"
+        elif language == "python" and (name := re.match(r"# (\w+\.py)\n", code)):
+            (folder / name[1]).write_text(code)
+        elif language == "python" or (language == "sh" and "pip install" not in code):
+            program = [sys.executable] if language == "python" else ["bash", "-euo", "pipefail"]
+            finished = subprocess.run(
+                [*program, "-c", code],
+                cwd=folder,
+                env=environment,
+                capture_output=True,
+                text=True,
+                timeout=600,
+            )
+            printed, count = finished.stdout + finished.stderr, count + 1
+            assert finished.returncode == 0, f"{code}\n{printed}"
+    return count
+
+
+def is_alike(shown, printed):
+    words = [DECIMAL.sub("#", line).split() for line in (shown, printed)]
+    numbers = [list(map(float, DECIMAL.findall(line))) for line in (shown, printed)]
+    return words[0] == words[1] and numbers[0] == pytest.approx(numbers[1], abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(page.name for page in GUIDES.glob("*.md")))
+def test_a_guide_can_be_followed(name, tmp_path):
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+    if name in READERS_FILES:
+        READERS_FILES[name](tmp_path)
+    assert follow((GUIDES / name).read_text(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "```sh\nfalse\ntrue\n```",
+        "```python\nassert 0\n```",
+        "```sh\necho cat 0.5\n```\n```text\ndog 0.5\n```",
+        "```sh\necho cat 0.5\n```\n```text\ncat 0.9\n```",
+    ],
+)
+def test_a_wrong_guide_fails(page, tmp_path):
+    with pytest.raises(AssertionError):
+        follow(page, tmp_path)
+
+
+def test_ci_installs_the_executorch_that_the_guide_names():
+    (packages,) = re.findall(r"executorch==.*", (GUIDES / "pytorch.md").read_text())
+    assert f"{packages}\n" in (ROOT / ".ci" / "run").read_text()
