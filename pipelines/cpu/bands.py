@@ -4,8 +4,6 @@ Each stage makes just the rows that the next one needs for its band. Rows that t
 """
 
 import math
-
-# What the bands of a run may take of the second-level cache.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -17,6 +15,7 @@ from ..ir.tensors import behind_reshapes
 from .kernels import KERNELS
 from .stages import Readers, Stage, Tensor, bytes_of
 
+# What the bands of a run may take of the second-level cache.
 _MOST_BAND_BYTES = 400 << 10
 # A smaller tensor stays in that cache whole.
 _LARGE_BYTES = 600 << 10

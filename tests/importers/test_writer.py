@@ -1,5 +1,7 @@
 """The writer by itself, on types and ranks that Espresso never uses. A family of cases is one module."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -181,10 +183,11 @@ class Written(lowerdeck.Model):
     """A model whose module is what a family of cases writes."""
 
     def __init__(self, family):
-        self._family, self._path = family, family.__name__
+        self._family, self._path, self._sha256 = family, family.__name__, ""
         # The first pass finds the results' types, which the signature of the second needs.
         self._outputs = ()
         self._emit()
+        self._network = SimpleNamespace(signature=Signature((), self._outputs))
 
     def _emit(self):
         inputs = tuple(TensorSpec(name, x.shape, dtype_of(x)) for name, x in INPUTS.items())

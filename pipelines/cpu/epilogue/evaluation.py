@@ -20,6 +20,7 @@ from ...ir.registers import widen, wrap
 from ..blocks import Blocks
 from ..frame import Buffer, Frame
 from . import avx512, lookup
+from .byte_sum import ByteSum, plan_byte_sum
 from .float_rescale import FloatRescale, plan_float_rescale
 from .rescale import ConstantRescale, plan_rescale
 
@@ -38,6 +39,7 @@ class Epilogue:
     ) -> None:
         self.frame, self.group, self.blocks, self._sums = frame, group, blocks, sums
         self.rescales: dict[ir.Value, ConstantRescale | FloatRescale] = {}
+        self.byte_sums: dict[ir.Value, ByteSum] = {}
         # What the kernel must add to each channel of the head's values.
         self.head_offset: np.ndarray | None = None
         self._tables: dict[Hashable, tuple[Buffer, bool]] = {}
@@ -64,12 +66,19 @@ class Epilogue:
         elif op.name in _MONOTONIC and (op.name != "tosa.mul" or op.scalar(2) == 0):
             corners = [_MONOTONIC[op.name](a, b) for a in (low, high) for b in self.bounds(op.operands[1])]
             self._bounds[op.result] = min(corners), max(corners)
+        elif op.name == "tosa.rescale" and (byte_sum := self._plan_byte_sum(op)):
+            self.byte_sums[op.result], self._bounds[op.result] = byte_sum, byte_sum.bounds
         elif op.name == "tosa.rescale":
             on_grid = op.output.size == self.group.size and op.output.shape[-1:] == (self.group.channels,)
             plan = self._plan_rescale(op, (low, high)) if on_grid or not op["per_channel"] else None
             if plan:
                 self.rescales[op.result] = plan
                 self._bounds[op.result] = plan.bounds
+
+    def _plan_byte_sum(self, op: Op) -> ByteSum | None:
+        if op.output.size != self.group.size:
+            return None
+        return plan_byte_sum(op, self.group.members, self.frame.isa, self._following_clamp(op))
 
     def _plan_rescale(self, op: Op, source: Bounds) -> ConstantRescale | FloatRescale | None:
         isa, clamp, sums = self.frame.isa, self._following_clamp(op), self._sums
@@ -224,16 +233,18 @@ class Position:
     def _compute(self, op: Op) -> Num:
         if op.name == "tosa.pad":
             return self._padded(op)
+
+        def table(name: str, values: np.ndarray, element: str, picks: slice) -> Num:
+            return self._epilogue.table((op.result, name), values, element, self._block, picks)
+
+        if byte_sum := self._epilogue.byte_sums.get(op.result):
+            a, b = (self.operand(reader).broadcast(self._epilogue.blocks.live) for reader in byte_sum.readers)
+            return byte_sum.apply(a, b, table)
         x = self.operand(op)
         if op.name not in RULES:
             return x
         if op.result in self._epilogue.rescales and x.lanes:
-            return self._epilogue.rescales[op.result].apply(
-                x,
-                lambda name, values, element, picks: self._epilogue.table(
-                    (op.result, name), values, element, self._block, picks
-                ),
-            )
+            return self._epilogue.rescales[op.result].apply(x, table)
         if op.name == "tosa.clamp" and x.lanes and not x.is_float:
             low, high = self._epilogue.bounds(op.operands[0])
             if op["min_val"] <= low and high <= op["max_val"]:

@@ -103,6 +103,7 @@ class _Loops:
             weights = PackedWeights(frame, self._gemm, blocks, tile)
             epilogue = Epilogue.of_sums(frame, self._work, blocks)
             bias = Bias(frame, conv, epilogue, self._padding_sums())
+            offsets = self._offset_sums(source, strides, steps) if self._gemm.weight_offset else None
             with loop(piece * tile.blocks_each, at_most((piece + 1) * tile.blocks_each, all_blocks)) as at:
                 phase, block = unravel(at, [conv.phase_count, blocks.count])
                 weight_set = phase if conv.phases or conv.weight_sets == 1 else batch
@@ -113,17 +114,43 @@ class _Loops:
                     else no_prefetch
                 )
                 with loop(0, ceil_div(area, tile.pixels)) as strip:
-                    pixels = self._pixels(piece_start(strip, tile.pixels, area))
+                    pixels = self._pixels(top := piece_start(strip, tile.pixels, area))
                     rows = [source.shifted(dot(pixel, steps)) for pixel in pixels]
                     start = bias.start(weight_set, block, self._gemm.dot.accumulator)
                     first = start if scale is None else [part.like(0) for part in start]
                     sums = self._sum(rows, strides, columns, partial(prefetch, strip), first, phase)
                     if scale is not None:
                         sums = [total.fma(scale, vectors.join(start)) for total in sums]
+                    if offsets:
+                        sums = [total + offsets.load(top + own) for own, total in enumerate(sums)]
                     for pixel, total in zip(pixels, sums):
                         row, inside = self._output_row(batch, [o + p for o, p in zip(origins, pixel)], phase)
                         with when(inside):
                             epilogue.finish(row, block, bias.finish(total, block))
+
+    def _offset_sums(self, source: Buffer, strides: list[int], steps: list[int]) -> Buffer:
+        """For each pixel of the tile, what the weights' offset would have added."""
+        gemm, tile, lanes, group = self._gemm, self._tile, self._frame.isa.lanes, self._gemm.dot.group
+        area = math.prod(tile.extents)
+        # The last step of a run may reach past it.
+        ones = self._frame.constant(
+            np.tile(np.arange(gemm.steps * group) < gemm.run, math.prod(gemm.outer)), "i8"
+        )
+        offset, sums = (
+            self._frame.constant(np.array([gemm.weight_offset]), "i32"),
+            self._frame.scratch("i32", area),
+        )
+
+        def columns(step: Index) -> list[Num]:
+            return [vectors.repeat_group(ones.load(step * group, group), lanes)]
+
+        with loop(0, ceil_div(area, tile.pixels)) as strip:
+            top = piece_start(strip, tile.pixels, area)
+            rows = [source.shifted(dot(pixel, steps)) for pixel in self._pixels(top)]
+            totals = self._sum(rows, strides, columns, partial(no_prefetch, 0), [literal(0, "i32", lanes)], 0)
+            for own, total in enumerate(totals):
+                sums.store(vectors.lane(total, 0) * offset.load(0), top + own)
+        return sums
 
     def _pixels(self, first: Index) -> list[list[Index]]:
         """The positions in the tile of the pixels that the registers hold."""

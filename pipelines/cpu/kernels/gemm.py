@@ -1,7 +1,7 @@
 """A convolution or MATMUL as a matrix product: its dot instruction, and the order of its terms."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,8 @@ class Gemm:
     run: int
     # Whether weights that come at run time can be read as the model has them, a row of filters for each term.
     weights_in_place: bool
+    # What is taken from each weight so that it fits a byte. The activations' sum makes up for it.
+    weight_offset: int = 0
 
     @property
     def steps(self) -> int:
@@ -38,9 +40,22 @@ def gemm_of(conv: Contraction, isa: Isa) -> Gemm:
     *outer, last = (axis.taps for axis in conv.window)
     has_rows = conv.right is not None and conv.right.column_stride == 1
     in_place = has_rows and conv.is_float and conv.filters >= isa.lanes
-    if conv.window[-1].dilation == 1:
-        return Gemm(conv, _choose_dot(conv, isa), tuple(outer), last * conv.channels, in_place)
-    return Gemm(conv, _choose_dot(conv, isa), (*outer, last), conv.channels, in_place)
+    taps, run = (
+        (outer, last * conv.channels) if conv.window[-1].dilation == 1 else ([*outer, last], conv.channels)
+    )
+    gemm = Gemm(conv, _choose_dot(conv, isa), tuple(taps), run, in_place)
+    return _with_offset_bytes(gemm, isa) if gemm.dot is isa.word_dot else gemm
+
+
+def _with_offset_bytes(gemm: Gemm, isa: Isa) -> Gemm:
+    """Weights with a zero point span a byte, but lie off its range. The offset costs one more vector."""
+    conv = gemm.conv
+    if not isa.byte_dot or conv.weights is None or conv.op.input.dtype is not DType.INT8:
+        return gemm
+    if conv.phases or conv.filters <= isa.lanes or conv.weights.dtype is not DType.INT8:
+        return gemm
+    low, high = int(conv.weights.values.min()), int(conv.weights.values.max())
+    return replace(gemm, dot=isa.byte_dot, weight_offset=low + 128) if high - low < 256 else gemm
 
 
 def _choose_dot(conv: Contraction, isa: Isa) -> Dot:

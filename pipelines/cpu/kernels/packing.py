@@ -86,7 +86,10 @@ class PackedWeights:
         self._step_stride = blocks.width * gemm.dot.group
         conv, self._stored = gemm.conv, None
         if conv.weights is not None:
-            self._stored = stored = _as_stored(conv, conv.weights, DType(gemm.dot.operand))
+            weights = conv.weights
+            if gemm.weight_offset:
+                weights = Weights.plain(weights.values - gemm.weight_offset, DType.INT8)
+            self._stored = stored = _as_stored(conv, weights, DType(gemm.dot.operand))
             held = {DType.INT4: DType.INT8, DType.BF16: DType.INT16}.get(stored.dtype, stored.dtype)
             values = stored.stored.view(np.int16) if stored.dtype is DType.BF16 else stored.stored
             packed = _pack(gemm, blocks, values, held.numpy)

@@ -28,6 +28,8 @@ _ROWS_IN_A_TILE = 20
 # For the weights in use, the epilogue's constants, and the sums in flight.
 _SPARE_REGISTERS = 12
 _EPILOGUE_INSTRUCTIONS = 7
+# What a spilled cell costs, in instructions. On Zen 5, a strip with 9 of them takes twice the time.
+_SPILL = 16
 
 
 def _dot(work: Work) -> Dot:
@@ -63,7 +65,7 @@ def _cost(work: Work) -> Tile:
     def cycles(pixels: int) -> float:
         rolling = 3 * columns.span(pixels) * rows.span(height) / height
         spilled = max(0, columns.span(pixels) * (ages[-1] + 1) + _SPARE_REGISTERS - isa.registers)
-        return ceil_div(columns.outputs, pixels) * (rolling + pixels * each_output + spilled + 8) / 2
+        return ceil_div(columns.outputs, pixels) * (rolling + pixels * each_output + _SPILL * spilled + 8) / 2
 
     pixels = min(range(1, min(columns.outputs, 14) + 1), key=cycles)
     walks = cover.batch * rows.outputs * ceil_div(work.conv.filters, isa.lanes)

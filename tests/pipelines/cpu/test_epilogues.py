@@ -78,3 +78,33 @@ def test_a_long_row_computes_each_value_once(monkeypatch):
     text = lowered_text(graph.model(), "cpu:x86-64-v3")
     assert (text.count("math.tanh"), text.count("math.exp")) == (1, 1)
     assert_right_on("x86-64-v3", graph, monkeypatch)
+
+
+def quantised_sum(graph, op, scales, zero_points, mode, shape=(256, 256)):
+    """Of all pairs of bytes, as TFLite's converter writes it: with 20 bits of room in between."""
+
+    def rescaled(x, scale, before, after, dtype):
+        fraction, exponent = np.frexp(scale)
+        factor = np.int32([fraction * 2**31]), np.int8([31 - exponent])
+        ends = graph.constant([before], graph.types[x].dtype), graph.constant([after], dtype)
+        return graph.op("RESCALE", x, *factor, *ends, dtype=dtype, scale32=True, rounding_mode=mode)
+
+    terms = []
+    for values, scale, zero_point in zip(np.indices((256, 256)) - 128, scales, zero_points):
+        x = graph.input(np.resize(values.astype(np.int8), shape))
+        terms.append(rescaled(rescaled(x, 2.0**20, zero_point, 0, "i32"), scale, 0, 0, "i32"))
+    return rescaled(graph.op(op, *terms), scales[2] / 2**20, 0, zero_points[2], "i8")
+
+
+@LEVELS
+def test_a_quantised_sum_is_right_for_every_pair_of_bytes(level, monkeypatch):
+    plans, plan = [], evaluation.plan_byte_sum
+    monkeypatch.setattr(evaluation, "plan_byte_sum", lambda *a: plans.append(plan(*a)) or plans[-1])
+    graph = RandomGraph(3)
+    graph.finish(quantised_sum(graph, "ADD", (0.5, 0.2371, 1.371), (-128, 4, -128), "DOUBLE_ROUND"), "sum")
+    difference = quantised_sum(graph, "SUB", (0.0713, 0.5, 5.193), (17, -3, 9), "SINGLE_ROUND", (3121, 21))
+    graph.finish(graph.op("CLAMP", difference, min_val=9, max_val=100), "clamped")
+    # These ties round away from zero, which no one addend does.
+    graph.finish(quantised_sum(graph, "ADD", (0.5, 0.5, 1.0), (0, 0, 0), "DOUBLE_ROUND"), "ties")
+    assert_right_on(level, graph, monkeypatch)
+    assert sum(map(bool, plans)) == (2 if ISAS[level].is_x86 else 0)

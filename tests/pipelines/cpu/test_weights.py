@@ -6,6 +6,8 @@ import pytest
 
 import lowerdeck
 from lowerdeck.core.graph import DType
+from lowerdeck.pipelines.cpu.isa import ISAS
+from lowerdeck.pipelines.cpu.kernels.gemm import gemm_of
 from support.compiling import content_of, lowered_text, planned
 from support.devices import need_kernels
 from support.emulation import LEVELS, assert_right_on
@@ -140,3 +142,24 @@ def test_four_bit_weights_of_a_product_with_one_row_take_half_a_byte(level, monk
         )
     assert_right_on(level, graph, monkeypatch)
     assert len(content_of(lowerdeck.compile(graph.model(), f"cpu:{level}"))) < 0.7 * 1024 * 512
+
+
+@LEVELS
+def test_weights_with_a_zero_point_take_byte_products(level, monkeypatch):
+    graph = RandomGraph(7)
+    for size, taps, channels, filters, zero_point in (
+        (9, 3, 5, 40, 37),
+        (6, 1, 33, 17, -128),
+        (1, 1, 70, 90, 127),
+    ):
+        weights = graph.random.integers(-128, 128, (filters, taps, taps, channels), np.int8)
+        x, bias = graph.tensor([2, size, size, channels], "i8"), np.arange(filters, dtype=np.int32)
+        window = {"pad": [taps // 2] * 4, "stride": [1, 1], "dilation": [1, 1], "acc_type": "i32"}
+        sums = graph.op(
+            "CONV2D", x, weights, bias, np.int8([-9]), np.int8([zero_point]), dtype="i32", **window
+        )
+        graph.finish(sums, f"zero point {zero_point}")
+    isa = ISAS[level]
+    dots = {gemm_of(stage.work.conv, isa).dot for stage in planned(graph.model(), level)}
+    assert dots == {isa.byte_dot or isa.word_dot}
+    assert_right_on(level, graph, monkeypatch)
