@@ -1,6 +1,8 @@
-"""IREE's CPU vectoriser takes a term that it has folded to a constant once for each vector, not each lane.
+"""Barriers before the terms that IREE's CPU code would get wrong if it saw where they come from.
 
-So the mean of a tensor of ones would be 1/16. Terms that might fold come through a barrier instead.
+Its vectoriser takes a term that it has folded to a constant once for each vector, not each lane, so the mean
+of a tensor of ones would be 1/16. And it computes a strided window of one tap together with its input, of
+which other readers then get only the pixels that the window met.
 """
 
 from iree.compiler import ir
@@ -19,17 +21,29 @@ def hide_terms(module: ir.Module) -> None:
 
 def _hide(op: Op) -> None:
     nest = Nest(op)
-    if nest.terms == 1 or not any(user.name in _COUNTING for user in users(nest.block.arguments[-1])):
+    if nest.terms == 1:
+        for source in [op.operands[at] for at in nest.read if not _is_plain(nest.maps[at])]:
+            if not _is_opaque(source):
+                _put_barrier(nest, source)
+        return
+    if not any(user.name in _COUNTING for user in users(nest.block.arguments[-1])):
         return
     sources = [*(op.operands[at] for at in nest.read if _is_walked(nest, at)), *nest.gathered]
     if not sources or any(map(_is_opaque, sources)):
         return
-    source = min(sources, key=lambda value: type_of(value).size)
+    _put_barrier(nest, min(sources, key=lambda value: type_of(value).size))
+
+
+def _put_barrier(nest: Nest, source: ir.Value) -> None:
     hidden = create("util.optimization_barrier", [source], [source.type]).result
-    for reader in (op.operation, *nest.body):
+    for reader in (nest.op.operation, *nest.body):
         for at, operand in enumerate(reader.operands):
             if operand == source:
                 reader.operands[at] = hidden
+
+
+def _is_plain(expressions: list[ir.AffineExpr]) -> bool:
+    return all(isinstance(e, ir.AffineDimExpr | ir.AffineConstantExpr) for e in expressions)
 
 
 def _is_walked(nest: Nest, operand: int) -> bool:

@@ -150,3 +150,19 @@ def test_stock_iree(fault):
 def test_another_error_is_not_taken_for_the_fault():
     with pytest.raises(CompilerToolError), known_fault(CompilerToolError, FAULTS[inexact_round]):
         compile_str("module {}", extra_args=["--no-such-flag"])
+
+
+@pytest.mark.parametrize("op", ["MAX_POOL2D", "AVG_POOL2D", "CONV2D", "DEPTHWISE_CONV2D"])
+def test_a_window_of_one_tap_leaves_its_input_whole_for_other_readers(op):
+    g, zero = GraphBuilder(), np.float32([0])
+    x = g.input(np.arange(7, dtype=np.float32).reshape(1, 7, 1, 1))
+    squares, window = g.op("MUL", x, x, np.int8([0])), {"pad": [0] * 4, "stride": [2, 2]}
+    if "POOL" in op:
+        operands, window = ([zero, zero], window | {"acc_type": "f32"}) if "AVG" in op else ([], window)
+        window |= {"kernel": [1, 1]}
+    else:
+        operands = [np.full((1, 1, 1, 1), 3, np.float32), zero, zero, zero]
+        window |= {"dilation": [1, 1], "acc_type": "f32"}
+    g.output(g.op(op, squares, *operands, **window), g.op("PAD", squares, [0, 0, 1, 1, 0, 0, 0, 0], zero))
+    report = lowerdeck.check(g.model(), inputs=g.arrays, kernels=False)
+    assert report.ok, report
