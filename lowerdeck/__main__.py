@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from .core.graph import Error, Unsupported
 from .core.system.text import printable
+from .core.version import VERSION
 
 
 def main() -> None:
@@ -12,6 +13,8 @@ def main() -> None:
         from ._cli import main as every_command
 
         return every_command()
+    if sys.argv[1:] == ["--version"]:
+        return print(f"lowerdeck {VERSION}")
     from ._bundle import replay
     from ._tuning import command as tune
 

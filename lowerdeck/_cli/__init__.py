@@ -13,7 +13,7 @@ from . import bench, bundle, cache, check, compile, conformance, devices, inspec
 from .output import complain, say
 
 app = typer.Typer(
-    help="Compile TOSA graphs and Apple Espresso networks with IREE, run them, and cross-check the results.",
+    help="Compile TOSA, TFLite and Core ML models with IREE, run them, and cross-check the results.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

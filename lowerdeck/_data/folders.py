@@ -5,6 +5,9 @@ from pathlib import Path
 
 from ..core.graph import InvalidInput
 
+# Windows hides these, and leaves them in folders of photos.
+_HIDDEN_BY_WINDOWS = ("thumbs.db", "desktop.ini")
+
 
 def input_files(folder: Path, others: Iterable[Path] = ()) -> list[Path]:
     """By name. It leaves out hidden files, folders, and `others`, which the command reads for other ends."""
@@ -14,7 +17,7 @@ def input_files(folder: Path, others: Iterable[Path] = ()) -> list[Path]:
             path
             for path in sorted(folder.iterdir())
             # A broken link stays, so that it is reported.
-            if not path.name.startswith(".") and (path.is_file() or not path.exists())
+            if not _is_hidden(path.name) and (path.is_file() or not path.exists())
         ]
     except OSError as error:
         raise InvalidInput(f"cannot read the folder {folder}: {error.strerror}") from None
@@ -22,3 +25,7 @@ def input_files(folder: Path, others: Iterable[Path] = ()) -> list[Path]:
     if not files:
         raise InvalidInput(f"the folder {folder} holds no input files; folders within it are not searched")
     return files
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _HIDDEN_BY_WINDOWS

@@ -111,7 +111,8 @@ def test_a_folder_gives_a_table_and_a_bad_file_loses_no_other(run, tmp_path):
         Image.new("RGB", (2, 2), colour).save(folder / name)
     (folder / "b.jpg").write_text("no picture")
     np.save(folder / "d.npy", np.zeros(5))
-    (folder / ".DS_Store").write_text("hidden")
+    for name in (".DS_Store", "Thumbs.db", "desktop.ini"):
+        (folder / name).write_text("hidden")
     (folder / "inner").mkdir()
     (folder / "labels.txt").write_text("red\ngreen\nblue\n")
     outcome = run("run", model, "--inputs=in", "--labels=in/labels.txt", "-o", "out/new")
