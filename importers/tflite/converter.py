@@ -13,11 +13,10 @@ from ..tosa.statistics import unsupported_parts
 from .file.model import Operator, Subgraph, Tensor
 from .file.write import write
 
-# TensorFlow brings its own LLVM and can abort, so it gets a process of its own. IREE cannot read all of its
-# bytecode, but reads its text.
+# TensorFlow brings its own LLVM and can abort, so it gets a process of its own.
 _CONVERT = """import sys, tosa_converter_for_tflite as c
-text, locations = c.TosaConverterOutputFormat.Text, c.TosaConverterDebugInfo.Enable
-c.tflite_flatbuffer_to_tosa_mlir(sys.argv[1], sys.argv[2], text, locations)"""
+form, locations = getattr(c.TosaConverterOutputFormat, sys.argv[3]), c.TosaConverterDebugInfo.Enable
+c.tflite_flatbuffer_to_tosa_mlir(sys.argv[1], sys.argv[2], form, locations)"""
 # The converter splits names at commas, and quotes them in its messages, so it sees tensors by number.
 _LABEL = re.compile(r"\btensor_\d+_")
 
@@ -42,20 +41,32 @@ def convert(operators: Sequence[Operator]) -> Converted:
     labels = {tensor: f"tensor_{number}_" for number, tensor in enumerate(part.tensors())}
     culprits = {labels[tensor]: _described(op) for op in operators for tensor in op.outputs}
     culprits = {label: f"tensor {tensor.name!r}" for tensor, label in labels.items()} | culprits
-    text = _as_mlir(write(part, labels), culprits)
+    content = write(part, labels)
+    bytecode = _as_mlir(content, "Bytecode", culprits)
+    try:
+        graph = _assembled(bytecode, part)
+    except (InvalidModel, Unsupported):
+        # Bytecode is far quicker, but IREE cannot read all of it, and only text shows what was not converted.
+        graph = _from_text(_as_mlir(content, "Text", culprits), part, culprits)
+    inputs, outputs = dict(zip(graph.inputs, part.inputs)), dict(zip(part.outputs, graph.outputs))
+    return Converted(graph, inputs, outputs)
+
+
+def _assembled(mlir: bytes, part: Subgraph) -> Graph:
+    document = read_mlir(mlir, is_trusted=True)
+    if unsupported := unsupported_parts(document):
+        raise Unsupported("; ".join(unsupported))
+    return assemble(document, {name: t.shape for name, t in zip(document.main.inputs, part.inputs)})
+
+
+def _from_text(text: bytes, part: Subgraph, culprits: dict[str, str]) -> Graph:
     if left := _left_over(text, culprits):
         raise Unsupported("; ".join(f"the TFLite converter has no TOSA form for {op}" for op in left))
     try:
-        document = read_mlir(text)
-        if unsupported := unsupported_parts(document):
-            raise Unsupported("; ".join(unsupported))
-        graph = assemble(document, {name: t.shape for name, t in zip(document.main.inputs, part.inputs)})
+        return _assembled(text, part)
     except (InvalidModel, Unsupported) as error:
-        raise Unsupported(
-            f"the TFLite converter's TOSA is unusable: {_named(str(error), culprits)}"
-        ) from None
-    inputs, outputs = dict(zip(graph.inputs, part.inputs)), dict(zip(part.outputs, graph.outputs))
-    return Converted(graph, inputs, outputs)
+        reason = _named(str(error), culprits)
+        raise Unsupported(f"the TFLite converter's TOSA is unusable: {reason}") from None
 
 
 def _described(op: Operator) -> str:
@@ -66,11 +77,11 @@ def _named(message: str, culprits: dict[str, str]) -> str:
     return re.sub(rf"'?({_LABEL.pattern})[.\d]*'?", lambda label: f"[{culprits[label[1]]}]", message)
 
 
-def _as_mlir(content: bytes, culprits: dict[str, str]) -> bytes:
+def _as_mlir(content: bytes, form: str, culprits: dict[str, str]) -> bytes:
     with tool_sandbox() as sandbox:
         source, result = sandbox.folder / "model.tflite", sandbox.folder / "model.mlir"
         source.write_bytes(content)
-        command = [sys.executable, "-P", "-c", _CONVERT, str(source), str(result)]
+        command = [sys.executable, "-P", "-c", _CONVERT, str(source), str(result), form]
         done = sandbox.run("the TFLite converter", command)
         if not done.returncode and result.exists():
             return result.read_bytes()

@@ -1,5 +1,6 @@
 """The other side of `litert.py`. It runs as a script, and imports nothing of lowerdeck."""
 
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -58,3 +59,5 @@ def _answer(request: tuple[Any, ...]) -> Any:
 
 if __name__ == "__main__":
     Path(sys.argv[1]).write_bytes(pickle.dumps(_answer(pickle.load(sys.stdin.buffer))))
+    # An orderly exit would take a tenth of this process's time.
+    os._exit(0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....core.graph import DType, Unsupported
+from ....core.graph import DType, Shape, Unsupported
 from ..builder import Builder, Value
 from ..dtypes import type_of
 from ..file.model import Operator
@@ -31,6 +31,8 @@ def transpose(g: Builder, op: Operator, x: Value, _: Value) -> Value:
 
 
 def pad(g: Builder, op: Operator, x: Value, _: Value, fill: Value | None = None) -> Value:
+    if not op.inputs[1].value.any():
+        return x
     fill = fill.reshape(1) if fill else g.scalar(op.outputs[0].zero_point, x.dtype)
     return g.op("PAD", x, g.sizes(op.inputs[1].value.ravel()), fill)
 
@@ -48,32 +50,44 @@ def split(g: Builder, op: Operator, x: Value, *_: Value) -> list[Value]:
     return [x.slice(axis, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
 
 
-def _along(x: Value, axis: int, indices: range) -> Value:
+def _every(x: Value, axis: int, step: int) -> Value:
     """A stride is a reshape to rows of that length, and their first column."""
-    if indices.step < 0:
-        return x.builder.op("REVERSE", _along(x, axis, indices[::-1]), axis=axis)
-    x = x.slice(axis, indices[0], indices[-1] + 1 - indices[0])
-    if indices.step == 1 or len(indices) == 1:
+    before, after, count = x.shape[:axis], x.shape[axis + 1 :], -(-x.shape[axis] // step)
+    if count == x.shape[axis]:
         return x
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    rows = padded(x, axis, 0, indices.step - 1).reshape(math.prod(before), len(indices), indices.step, -1)
-    return rows.slice(2, 0, 1).reshape(*before, len(indices), *after)
+    rows = padded(x, axis, 0, -x.shape[axis] % step).reshape(math.prod(before), count, step, -1)
+    return rows.slice(2, 0, 1).reshape(*before, count, *after)
 
 
-def strided_slice(g: Builder, op: Operator, x: Value, *bounds: Value) -> Value:
+def _slice_indices(op: Operator, shape: Shape) -> list[range]:
+    """For each axis of the operand."""
     begins, ends, strides = (tensor.value.tolist() for tensor in op.inputs[1:])
-    axis = 0
+    indices, axis = list(map(range, shape)), 0
     for at, (begin, end, stride) in enumerate(zip(begins, ends, strides)):
         if op["ellipsisMask"] >> at & 1:
-            axis = len(x.shape) - sum(
-                not op["newAxisMask"] >> later & 1 for later in range(at + 1, len(begins))
-            )
+            later = range(at + 1, len(begins))
+            axis = len(shape) - sum(not op["newAxisMask"] >> each & 1 for each in later)
         elif not op["newAxisMask"] >> at & 1:
             first = None if op["beginMask"] >> at & 1 else begin
             last = None if op["endMask"] >> at & 1 else end + begin * op["offset"]
-            whole = range(x.shape[axis])
-            indices = whole[first::stride][:1] if op["shrinkAxisMask"] >> at & 1 else whole[first:last:stride]
-            x, axis = _along(x, axis, indices), axis + 1
+            whole, is_shrunk = indices[axis], op["shrinkAxisMask"] >> at & 1
+            indices[axis] = whole[first::stride][:1] if is_shrunk else whole[first:last:stride]
+            axis += 1
+    return indices
+
+
+def strided_slice(g: Builder, op: Operator, x: Value, *bounds: Value) -> Value:
+    indices = _slice_indices(op, x.shape)
+    if not all(indices):
+        raise Unsupported("it takes an index that is out of range")
+    # A box that ends on a whole stride needs no padding.
+    starts = [min(each[0], each[-1]) for each in indices]
+    sizes = [min(len(each) * abs(each.step), whole - at) for each, whole, at in zip(indices, x.shape, starts)]
+    if tuple(sizes) != x.shape:
+        x = g.op("SLICE", x, g.sizes(starts), g.sizes(sizes))
+    for axis, each in enumerate(indices):
+        x = _every(x, axis, min(abs(each.step), x.shape[axis]))
+        x = g.op("REVERSE", x, axis=axis) if each.step < 0 and len(each) > 1 else x
     return x.reshape(*op.outputs[0].shape)
 
 

@@ -57,7 +57,7 @@ def arg_extreme(g: Builder, op: Operator, x: Value, _: Value) -> Value:
     x = x.cast(DType.INT8) if x.dtype is DType.BOOL else x
     if op.op == "ARG_MIN":
         x = -x if x.dtype.is_float else x.each("BITWISE_NOT")
-    return g.op("ARGMAX", x, axis=_axes(op)[0] % len(x.shape)).cast(dtype_of(op.outputs[0]))
+    return g.op("ARGMAX", x, axis=_axes(op)[0] % len(x.shape), dtype=dtype_of(op.outputs[0]))
 
 
 def softmax(op: Operator, x: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Callable
 
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
@@ -13,6 +14,8 @@ from .earlier_mlir import respelled
 from .flatc_json import decode_text
 from .mlir_reader import entry_function, to_document
 
+_Parser = Callable[[str | bytes], ir.Module]
+
 # MLIR's parser can crash on a damaged or deeply nested file, so it is tried in another process first.
 _TRY_PARSING = """import sys
 from iree.compiler import ir
@@ -22,19 +25,20 @@ with ir.Context() as context:
     module.operation.get_asm(large_elements_limit=8, enable_debug_info=True)"""
 
 
-def read_mlir(content: bytes, options: LoadOptions | None = None) -> Document:
-    """Of `options` it heeds `function`."""
+def read_mlir(content: bytes, options: LoadOptions | None = None, is_trusted: bool = False) -> Document:
+    """Of `options` it heeds `function`. What a tool has just verified and written needs no trial."""
     try:
-        return _read(content, options or LoadOptions())
+        return _read(content, options or LoadOptions(), ir.Module.parse if is_trusted else _parse_safely)
     except (UnicodeError, RuntimeError) as error:
         # The bindings raise either one for a name that is not UTF-8.
         raise InvalidModel(f"the MLIR is damaged: {error}") from None
 
 
-def _read(content: bytes, options: LoadOptions) -> Document:
+def _read(content: bytes, options: LoadOptions, parse: _Parser) -> Document:
     with ir.Context() as context:
         context.allow_unregistered_dialects = True
-        module, is_earlier = _parse(content if content.startswith(b"ML\xefR") else decode_text(content))
+        source = content if content.startswith(b"ML\xefR") else decode_text(content)
+        module, is_earlier = _parse(source, parse)
         entry = entry_function(module, options)
         # The inliner drops a private function that nothing calls.
         entry.attributes["sym_visibility"] = ir.StringAttr.get("public")
@@ -47,15 +51,15 @@ def _read(content: bytes, options: LoadOptions) -> Document:
         return to_document(module, entry.attributes["sym_name"].value, is_earlier)
 
 
-def _parse(source: str | bytes) -> tuple[ir.Module, bool]:
+def _parse(source: str | bytes, parse: _Parser) -> tuple[ir.Module, bool]:
     """The module, and whether it had to be read as that of an earlier release."""
     try:
-        return _parse_safely(source), False
+        return parse(source), False
     except ir.MLIRError as error:
         failure = _first_error(error)
     if isinstance(source, str) and (earlier := respelled(source)) != source:
         try:
-            return _parse_safely(earlier), True
+            return parse(earlier), True
         except ir.MLIRError as error:
             failure = max(failure, _first_error(error), key=_progress)
     raise InvalidModel(f"not valid MLIR: {failure}")
