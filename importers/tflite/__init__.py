@@ -7,14 +7,11 @@ The parts that need the `tflite` extra are imported on first use.
 
 import importlib.util
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...core.graph import LoadOptions, Survey, Unsupported
 from ...core.system.files import read_file
 from ..tosa.read import files
-
-if TYPE_CHECKING:
-    from .loading import Imported
+from .imported import Imported
 
 
 def recognises(path: Path) -> bool:
@@ -23,7 +20,7 @@ def recognises(path: Path) -> bool:
     return [files.format_of(graph) for graph in graphs] == ["tflite"]
 
 
-def load(path: Path, options: LoadOptions) -> "Imported":
+def load(path: Path, options: LoadOptions) -> Imported:
     content = _content(path)
     from .loading import load_content
 

@@ -2,17 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ...core.graph import DType, Graph, InvalidModel, LoadOptions, Network, Survey, Unsupported
-from ...core.graph.cutting import cut
-from ..tosa.interface import OpenDimension, signature_of
-from .builder import pruned
+from ...core.graph import InvalidModel, LoadOptions, Survey, Unsupported
+from ..tosa.interface import OpenDimension
 from .dtypes import DTYPES, dtype_of
-from .facts import Facts, facts_of
+from .facts import facts_of
 from .file.model import Function, Operator, Subgraph
 from .file.read import File, read
+from .imported import Imported
 from .lowering import STRUCTURAL_OPS, lower
 from .mediapipe import TRANSPOSE_CONV_WITH_BIAS, to_builtins
 from .rewrites import rewrite
@@ -21,38 +19,6 @@ from .shapes import chosen_shapes, foldable, settle
 
 # These may stand between ops, but cannot be inputs or outputs.
 _INNER_TYPES = ("COMPLEX64", "RESOURCE")
-
-
-@dataclass(frozen=True, eq=False)
-class Imported:
-    """One function of a file. `content` and `function` serve `check --against source`."""
-
-    graph: Graph
-    content: bytes
-    signature_key: str | None
-    function: Function
-    facts: Facts
-    notes: tuple[str, ...]
-
-    def network(self, outputs: Sequence[str] = ()) -> Network:
-        function = self.function
-        tensors = {
-            alias: name for name, alias in function.output_aliases.items() if alias not in self.graph.types
-        }
-        graph = pruned(cut(self.graph, [tensors.get(name, name) for name in outputs] or self.graph.outputs))
-        unsigned = {tensor.name: DType.UINT8 for tensor in function.tensors if tensor.was_unsigned}
-        signature = signature_of(graph, unsigned)
-        inputs, results = (
-            tuple(
-                replace(s, alias=aliases.get(s.name), unsigned_bits=False, **self.facts.get(s.name, {}))
-                for s in specs
-            )
-            for specs, aliases in (
-                (signature.inputs, function.input_aliases),
-                (signature.outputs, function.output_aliases),
-            )
-        )
-        return Network("tosa", graph, replace(signature, inputs=inputs, outputs=results, notes=self.notes))
 
 
 def load_content(content: bytes, options: LoadOptions) -> Imported:

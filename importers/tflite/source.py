@@ -10,8 +10,8 @@ from ...core.graph import BackendError
 from .file.model import Operator, Tensor
 from .file.read import read
 from .file.write import write
+from .imported import Imported
 from .litert import Refused, interpret
-from .loading import Imported
 from .mediapipe import TRANSPOSE_CONV_WITH_BIAS, to_builtins
 from .rewrites import RECURRENT_OPS, is_hybrid
 from .rules import DETECTION

@@ -13,20 +13,28 @@ from .._model import Model
 from ..core.graph import InvalidInput, TensorSpec, UndefinedResult
 from ..core.graph.arrays import by_own_names, without_unit_axes
 from ..core.targets import CompileOptions, Target, parse_targets
-from ..runtime.artifact import Artifact
+from ..runtime.artifact import Artifact, only_for
 from ..runtime.devices import device_for
 from ..runtime.session import Session
 from .bounds import ORACLE, Arrays, Reference, call_count
+from .class_labels import is_class_label, with_class_labels
 from .compare import Tolerance, fits, reinterpret_expected
 from .inquiry import Inquiry, rounding_note
-from .known import has_own_rule, known_bound, known_exhibits, most_telling, with_exhibits, with_notes
+from .known import (
+    EXPECTED,
+    has_own_rule,
+    known_bound,
+    known_exhibits,
+    most_telling,
+    with_exhibits,
+    with_notes,
+)
 from .localise import Bench
 from .report import Report
 from .reproducer import reproducing_failures, write_reproducer
 from .source import runtime_for, with_source
-from .stored import matched, options_of
+from .stored import matched, options_of, provenance_notes
 
-EXPECTED = "expected"
 _REDUCED = "precision is reduced: the bounds of f32 products allow for factors in TF32"
 _ONLY_EXPECTED_DIFFERS = (
     "compiled code agrees with the oracle: either the expected results are for other inputs or other "
@@ -48,9 +56,10 @@ class CheckOptions:
     tolerance: Tolerance | None = None
     calls: int | None = None
     against: str | None = None
-    # It runs in place of a fresh compile, on the target that it has for `device`.
+    # A stored file, which runs in place of a fresh compile.
     artifact: Artifact | None = None
-    device: str | None = None
+    # Gives the fresh compile, for a caller that shares one between several checks.
+    compiled: Callable[[], Artifact] | None = None
 
 
 def check(
@@ -98,24 +107,26 @@ def check_with(
     options: CheckOptions,
 ) -> Report:
     _refuse_misuse(model, target, inputs, expected, options)
-    stored = Session(options.artifact, device=options.device) if options.artifact else None
-    if stored and options.artifact:
-        model, target = matched(model, stored), stored.target
-        options = replace(options, compiling=options_of(options.artifact, options.compiling))
+    stored, notes = options.artifact, model._network.signature.notes
+    if stored:
+        model, notes = matched(model, stored), (*notes, *provenance_notes(model, stored))
+        options = replace(options, compiling=options_of(stored, options.compiling))
     targets = () if target == ORACLE else parse_targets(target)
     # Of several targets in one artifact, one runs.
     ran_on = device_for(targets).target if targets else None
     known = {name: np.asarray(array) for name, array in by_own_names(model.outputs, expected or {}).items()}
     own = [spec.name for spec in model.outputs]
+    labels = {name: known.pop(name) for name in list(known) if is_class_label(name, known[name], model)}
     if not set(known) <= set(own):
         if stored:
             raise InvalidInput(
                 f"the artifact gives only {', '.join(map(repr, own))}, so no more can be expected"
             )
         model = model._with_outputs(list(dict.fromkeys([*own, *known])))
+        options = replace(options, compiled=None)
     runtime = runtime_for(model, options.against)
     calls = inputs_of_calls(model.inputs, inputs, call_count(model, options.calls), options.seed)
-    report = Report(str(model._path), ran_on.name if ran_on else ORACLE, notes=model._network.signature.notes)
+    report = Report(str(model._path), ran_on.name if ran_on else ORACLE, notes=notes)
     uses_tf32 = ran_on is not None and options.compiling.uses_tf32(ran_on)
     if uses_tf32:
         report = with_notes(report, _REDUCED)
@@ -128,11 +139,12 @@ def check_with(
     results = None
     if ran_on:
         with reproducing_failures(options.reproducer, model, calls[0], [ran_on], options.compiling):
-            session = stored or Session(compile_with(model, targets, options.compiling))
+            session = Session(_artifact(model, targets, ran_on, options))
             results = [session.run(arrays) for arrays in reference.calls]
         report = _with_compiled(report, ran_on, reference, results, options)
     is_compiled_right = results is not None and report.ok
     report = _with_expected(report, reference, known, results[0] if results else None, options.tolerance)
+    report = with_class_labels(report, reference, labels, results[0] if results else None)
     if is_compiled_right and not report.ok:
         report = with_notes(report, _ONLY_EXPECTED_DIFFERS)
     if runtime:
@@ -143,6 +155,12 @@ def check_with(
         note = f"only {report.calls} of {len(calls)} calls were made, since the result is undefined"
         return with_notes(report, f"{note} {reference.undefined}")
     return report
+
+
+def _artifact(model: Model, targets: Sequence[Target], ran_on: Target, options: CheckOptions) -> Artifact:
+    if options.artifact:
+        return only_for(options.artifact, ran_on)
+    return options.compiled() if options.compiled else compile_with(model, targets, options.compiling)
 
 
 def _refuse_misuse(

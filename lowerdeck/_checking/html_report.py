@@ -61,7 +61,7 @@ def html_report(reports: Sequence[Report], failures: Sequence[Error]) -> str:
 
 def _summary(report: Report) -> tuple[str, ...]:
     cause = report.undefined or next((str(c) for c in report.comparisons if not c.ok), "")
-    return report.model, report.target, report.verdict, report.fault.headline if report.fault else cause
+    return report.subject, report.target, report.verdict, report.fault.headline if report.fault else cause
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -78,7 +78,7 @@ def _section(report: Report) -> str:
     rows = [(c.tensor, c.source, c.reference, c.amount + c.when, c.verdict) for c in report.comparisons]
     if report.steps:
         rows.append(("(every op)", report.target, ORACLE, *ops_summary(report)))
-    parts = [f"<h2>{escaped(report.model)} on {escaped(report.target)}</h2>"]
+    parts = [f"<h2>{escaped(report.subject)} on {escaped(report.target)}</h2>"]
     if rows:
         parts.append(_table(("tensor", "result of", "against", "error", "verdict"), rows))
     if report.fault:

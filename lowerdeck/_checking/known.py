@@ -9,6 +9,8 @@ from .bounds import ANY_RUNTIME, ORACLE, Reference
 from .compare import Bound, Exhibit, Tolerance, compare, distances, fits
 from .report import Report
 
+EXPECTED = "expected"
+
 
 def has_own_rule(spec: TensorSpec, tolerance: Tolerance | None) -> bool:
     return tolerance is not None and spec.element.is_float

@@ -23,6 +23,12 @@ class Report:
     # The tensor to look at.
     exhibit: Exhibit | None = field(default=None, repr=False, compare=False)
     calls: int = 1
+    # Which of several it speaks of: a folder's file, or the inputs' shapes.
+    inputs: str | None = None
+
+    @property
+    def subject(self) -> str:
+        return f"{self.model} with {self.inputs}" if self.inputs else self.model
 
     @property
     def verdict(self) -> str:
@@ -40,7 +46,7 @@ class Report:
         details += self.fault.lines() if self.fault else []
         details += [f"wrote a reproducer: sh {self.reproducer / 'run.sh'}"] if self.reproducer else []
         details += [f"note: {line}" for line in self.notes]
-        return "\n  ".join([f"{self.model} on {self.target}: {self.verdict}", *details])
+        return "\n  ".join([f"{self.subject} on {self.target}: {self.verdict}", *details])
 
 
 def ops_summary(report: Report) -> tuple[str, str]:
@@ -56,6 +62,7 @@ def report_data(report: Report) -> dict[str, Any]:
         "verdict": report.verdict,
         "model": report.model,
         "target": report.target,
+        "inputs": report.inputs,
         "calls": report.calls,
         "comparisons": list(map(asdict, report.comparisons)),
         "notes": report.notes,

@@ -1,30 +1,30 @@
 """`lowerdeck check`."""
 
-import re
-from dataclasses import replace
+import sys
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from .._checking.bounds import ORACLE
-from .._checking.check import CheckOptions, check_with
+from .._checking.check import CheckOptions
 from .._checking.compare import Tolerance
 from .._checking.html_report import html_report
 from .._checking.report import Report, ops_summary, report_data
-from .._compile import with_tuning
-from .._model import read_model
-from ..core.graph import Error, InvalidInput, Shape, UndefinedResult
+from ..core.graph import Error, InvalidInput, UndefinedResult
 from ..core.system.files import write_atomically
-from ..core.targets import parse_targets
 from ..runtime.artifact import read_artifact
 from . import options
-from .inputs import ArrayFiles
+from .check_runs import Checks, cases_of, targets_in
+from .input_options import NO_OPTIONS, InputOptions, with_input_options
 from .output import complain, note, print_json, print_table, say
 
 _EXIT_STATUS = {"pass": 0, "mismatch": 1, "undefined": UndefinedResult.exit_status}
 
 
+@with_input_options
 def check(
     paths: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="The models to check.")],
     targets: options.Targets = None,
@@ -32,7 +32,9 @@ def check(
     inputs: options.Inputs = None,
     expected: Annotated[
         list[str] | None,
-        typer.Option("--expected", metavar="[NAME=]FILE", help="Known results for --inputs."),
+        typer.Option(
+            "--expected", metavar="[NAME=]FILE", help="Known results for --inputs; for a folder, a folder."
+        ),
     ] = None,
     against: Annotated[
         str | None,
@@ -66,56 +68,34 @@ def check(
     random_weights: options.RandomWeights = None,
     function: options.Function = None,
     as_json: options.Json = False,
+    input_options: InputOptions = NO_OPTIONS,
 ) -> None:
     """Compare compiled results with the numpy oracle's, and both with --expected or the source's runtime."""
+    from rich.progress import track
+
     tolerance = Tolerance.of(rtol, atol)
-    given, known = ArrayFiles(inputs), ArrayFiles(expected)
-    if artifact_path and (paths[1:] or targets or no_kernels or precision != "full" or tuning or iree_flags):
+    if artifact_path and (paths[1:] or no_kernels or precision != "full" or tuning or iree_flags):
         raise InvalidInput(
-            "--artifact goes with one model, and is already compiled: leave out --target, --no-kernels, "
+            "--artifact goes with one model, and is already compiled: leave out --no-kernels, "
             "--precision, --tuning and --iree-flag"
         )
+    sources = [*paths, *filter(None, [artifact_path])]
+    cases, files = cases_of(inputs, expected, input_options, [*sources, page])
+    loads = options.load_options_by_shape(input_shapes, outputs, random_weights, None, function)
+    options.refuse_overwriting(page, [*sources, *files])
+    options.warn_of_extension(page, "HTML", ".html", ".htm")
     artifact = read_artifact(artifact_path) if artifact_path else None
-    # The artifact's shapes settle what the file leaves open.
-    hints: dict[str | int, Shape] = (
-        given.shapes if given or not artifact else {spec.name: spec.shape for spec in artifact.inputs}
+    targets = targets_in(artifact, targets, device) if artifact else options.chosen_targets(targets, device)
+    compiling = options.compile_options(no_kernels, dump_ir, iree_flags, precision)
+    common = CheckOptions(
+        seed, compiling, every_op or bool(page), reproducer, note, tolerance, calls, against, artifact
     )
-    load = options.load_options(input_shapes, outputs, random_weights, hints, function)
-    options.refuse_overwriting(page, [*paths, *given.paths, *known.paths, *filter(None, [artifact_path])])
-    targets = options.chosen_targets(targets, device)
-    common = options.compile_options(no_kernels, None, iree_flags, precision)
-    is_one_of_many = len(paths) * len(targets) > 1
-    reports: list[Report] = []
-    failures: list[Error] = []
-    for number, path in enumerate(paths, 1):
-        try:
-            model = read_model(path, load)
-            compiled = [one for name in targets if tuning and name != ORACLE for one in parse_targets(name)]
-            tuned = with_tuning(common, tuning, [model], compiled, note)
-        except Error as error:
-            failures.append(error)
-            continue
-        for target in targets:
-            own = re.sub(r"[^\w.-]", "_", f"{number}-{path.name[:80]}-{target}") if is_one_of_many else ""
-            compiling = replace(tuned, dump_ir=dump_ir and dump_ir / own)
-            chosen = CheckOptions(
-                seed,
-                compiling,
-                every_op or bool(page),
-                reproducer and reproducer / own,
-                note,
-                tolerance,
-                calls,
-                against,
-                artifact,
-                device,
-            )
-            try:
-                arrays = given.arrays(model.inputs) if given else None
-                results = known.arrays(model.outputs) if known else None
-                reports.append(check_with(model, target, arrays, results, chosen))
-            except Error as error:
-                failures.append(error)
+    checks = Checks(loads, targets, common, tuning, is_one_of_many=len(paths) * len(targets) > 1)
+    work = [(number, path, case) for number, path in enumerate(paths, 1) for case in cases]
+    is_hidden = not (cases[1:] and sys.stderr.isatty())
+    for each in track(work, "checking", console=Console(stderr=True), transient=True, disable=is_hidden):
+        checks.make(*each)
+    reports, failures = checks.reports, checks.failures
     if page:
         try:
             write_atomically(page, html_report(reports, failures).encode())
@@ -127,6 +107,9 @@ def check(
         print_json({"ok": not status, "reports": [report_data(r) for r in reports], "errors": errors})
     elif reports:
         _print_reports(reports)
+        if cases[1:]:
+            counts = Counter(report.verdict for report in reports) + Counter(error=len(failures))
+            say(f"{len(cases)} files: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
     for failure in failures:
         complain(failure)
     raise typer.Exit(status)
@@ -139,19 +122,29 @@ def exit_status(outcomes: list[Report | Error]) -> int:
 
 
 def _print_reports(reports: list[Report]) -> None:
+    has_cases = any(report.inputs for report in reports)
     rows: list[tuple[object, ...]] = []
     for report in reports:
+        subject = (report.model, report.inputs or "") if has_cases else (report.model,)
         if report.undefined:
-            rows.append((report.model, "", report.target, "", "", "undefined"))
+            rows.append((*subject, "", report.target, "", "", "undefined"))
         for c in report.comparisons:
-            rows.append((report.model, c.tensor, c.source, c.reference, c.amount + c.when, c.verdict))
+            rows.append((*subject, c.tensor, c.source, c.reference, c.amount + c.when, c.verdict))
         if report.steps:
-            rows.append((report.model, "(every op)", report.target, ORACLE, *ops_summary(report)))
-    print_table(("model", "tensor", "result of", "against", "error", "verdict"), rows)
+            rows.append((*subject, "(every op)", report.target, ORACLE, *ops_summary(report)))
+    subjects = ("model", "inputs") if has_cases else ("model",)
+    print_table((*subjects, "tensor", "result of", "against", "error", "verdict"), rows)
     for report in reports:
         if not report.ok:
             say(f"\n{report}")
-    for report in reports:
-        subject = f"{report.model} on {report.target}: " if len(reports) > 1 else ""
-        for line in report.notes if report.ok else ():
-            say(f"note: {subject}{line}")
+    passed = [report for report in reports if report.ok]
+    # What holds for all the files of a folder is said once.
+    shared = [line for line in passed[0].notes if all(line in r.notes for r in reports)] if passed else []
+    shared = shared if has_cases else []
+    for line in shared:
+        say(f"note: {line}")
+    for report in passed:
+        prefix = f"{report.subject} on {report.target}: " if len(reports) > 1 else ""
+        for line in report.notes:
+            if line not in shared:
+                say(f"note: {prefix}{line}")

@@ -23,7 +23,7 @@ InputShapes = Annotated[
     typer.Option(
         "--input-shape",
         metavar="NAME=1x100",
-        help="The shape of an input. compile, run and bench take several for one name.",
+        help="The shape of an input. compile, run, check and bench take several for one name.",
     ),
 ]
 Outputs = Annotated[
@@ -115,7 +115,7 @@ def load_options(
         name = next(name for name in shapes if shapes[name] != others[0][name])
         raise InvalidInput(
             f"--input-shape gives {name!r} several shapes, and this command takes one; "
-            "compile, run and bench take several"
+            "compile, run, check and bench take several"
         )
     return LoadOptions(shapes, shape_hints or {}, tuple(outputs or ()), random_weights, function)
 

@@ -167,6 +167,9 @@ def comparisons_and_casts():
             yield case(op(name, a, b, to=result("BOOL")))
     for name in ("LOGICAL_AND", "LOGICAL_OR", "EQUAL", "NOT_EQUAL"):
         yield case(op(name, *pairs(np.array([True, False]))))
+    for values in (np.float32([*EDGES, NAN]), WHOLE, WHOLE.astype(np.int64)):
+        boundaries = np.float32([-3, 0, 0, 0.5, 255, 2**24 + 2])
+        yield case(op("BUCKETIZE", fed(values), to=result("INT32"), table="Bucketize", boundaries=boundaries))
     yield case(op("LOGICAL_NOT", fed([True, False])))
     types = ("FLOAT32", "INT64", "INT32", "INT16", "INT8", "UINT8", "BOOL", "FLOAT16")
     for source, target in itertools.product(types, types):
@@ -388,6 +391,12 @@ def indexing():
         ([1, 2, 3], [2, 2, 2], [1, 1, 1], {"offset": True}),
     ):
         yield case(op("STRIDED_SLICE", x, begin, end, strides, table="StridedSlice", **masks))
+    for batch_axis, axis, lengths in ((0, 1, [0, 1, 6, 3, 2]), (2, 0, [5, 4, 3, 2, 1, 0, 5])):
+        options = {"table": "ReverseSequence", "batchDim": batch_axis, "seqDim": axis}
+        yield case(op("REVERSE_SEQUENCE", x, fed(lengths), **options))
+    for values in (floats(2, 4, 3), levels("UINT8", 2, 4, 3), levels("INT32", 2, 3, 4)):
+        yield case(op("MATRIX_DIAG", fed(values)))
+        yield case(op("MATRIX_SET_DIAG", fed(values), fed(values[::-1, 0, :3])))
     yield case(op("SLICE", x, fed([1, 2, 3]), [2, 2, 4]))
     for start in ([1, 2, 3], [-4, 9, 9]):
         yield case(op("DYNAMIC_UPDATE_SLICE", x, fed(floats(2, 1, 3)), fed(start)))

@@ -11,7 +11,7 @@ from ....core.graph import DType
 from ..builder import Builder, Value
 from ..dtypes import dtype_of
 from ..file.model import Operator, Tensor
-from .quantised import I8, I32, activated, is_quantised, rescaled, rounded
+from .quantised import F32, I8, I32, activated, is_quantised, rescaled, rounded
 
 # Up to this exponent, repeated products are as exact as `pow`.
 _LARGEST_PRODUCT_POWER = 8
@@ -56,6 +56,15 @@ def cast(g: Builder, op: Operator, x: Value) -> Value:
             .cast(DType.INT64 if result.type == "INT64" else I32)
         )
     return stored(x, result)
+
+
+def bucketize(g: Builder, op: Operator, x: Value) -> Value:
+    """The number of boundaries that are not above the value. LiteRT compares in f32."""
+    boundaries = op.options.get("boundaries")
+    if boundaries is None or not len(boundaries):
+        return g.constant(np.zeros(x.shape), I32)
+    is_past = ~(x.cast(F32).reshape(-1, 1) < np.asarray(boundaries))
+    return is_past.cast(I32).reduce("SUM", 1).reshape(*x.shape)
 
 
 def comparison(compare: Callable[[Value, Value], Value]) -> Callable[..., Value]:

@@ -141,6 +141,26 @@ def one_hot(g: Builder, op: Operator, indices: Value, _: Value, on: Value, off: 
     return is_on.select(on.reshape(), off.reshape()).reshape(*shape)
 
 
+def reverse_sequence(g: Builder, op: Operator, x: Value, lengths: Value) -> Value:
+    """Each item's first steps are reversed, and the rest stay."""
+    order = [op["batchDim"], op["seqDim"]]
+    order += [axis for axis in range(len(x.shape)) if axis not in order]
+    items = x.transpose(*order)
+    ends, steps = lengths.cast(I32).reshape(-1, 1), np.arange(items.shape[1])
+    sources = (ends > steps).select(ends - (steps + 1), steps)
+    moved = g.op("GATHER", items.reshape(*items.shape[:2], -1), sources)
+    return moved.reshape(*items.shape).transpose(*np.argsort(order).tolist())
+
+
+def matrix_diagonal(g: Builder, op: Operator, *operands: Value) -> Value:
+    """The last operand goes on the diagonal. Elsewhere is the first, or else a stored 0."""
+    *others, diagonal = operands
+    rows, columns = op.outputs[0].shape[-2:]
+    by_row = padded(diagonal, len(diagonal.shape) - 1, 0, rows - diagonal.shape[-1])
+    elsewhere = others[0] if others else -128 if op.outputs[0].was_unsigned else 0
+    return g.constant(np.eye(rows, columns), DType.BOOL).select(by_row.reshape(*by_row.shape, 1), elsewhere)
+
+
 def _hits(indices: Value, shape: Sequence[int]) -> Value:
     """Whether each position of `shape` is the one that each row of `indices` names: [positions, rows]."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

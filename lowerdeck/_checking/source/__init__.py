@@ -5,13 +5,13 @@ It alone can tell that lowerdeck misreads a file, since the oracle and the compi
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
 
 import numpy as np
 
 from ..._model import Model
-from ...core.graph import InvalidInput, TensorSpec
+from ...core.graph import InvalidInput, TensorSpec, Unsupported
 from ...core.graph.arrays import fit_inputs, without_unit_axes
+from ...importers.tflite.imported import Imported
 from ..bounds import Arrays, Reference
 from ..compare import Bound, Exhibit, Tolerance, beyond, distances, fits, usual_error
 from ..known import has_own_rule, known_bound, known_exhibits, most_telling, with_exhibits, with_notes
@@ -27,11 +27,15 @@ def runtime_for(model: Model, against: str | None) -> Runtime | None:
         return None
     if against != SOURCE:
         raise InvalidInput(f"against is {SOURCE!r} or left out, not {against!r}")
-    # Only the TFLite importer has signatures. Its classes cannot be named without its extra.
-    if hasattr(model._contents, "signature_key"):
-        from .litert import LiteRT
+    if isinstance(model._contents, Imported):
+        from .litert import LiteRT  # It needs the `tflite` extra.
 
-        return LiteRT(model, cast(Any, model._contents))
+        return LiteRT(model, model._contents)
+    if model._network.dialect != "tosa":
+        raise Unsupported(
+            f"{model._path}: it cannot be checked against its source, since Core ML's runtime runs only on "
+            "Apple's systems; pass results from there as --expected"
+        )
     from .reference_model import ReferenceModel
 
     return ReferenceModel(model)

@@ -7,7 +7,7 @@ import numpy as np
 from ..._model import Model
 from ...core.graph import InvalidInput, TensorSpec
 from ...importers.tflite import source
-from ...importers.tflite.loading import Imported
+from ...importers.tflite.imported import Imported
 from ..bounds import Arrays
 from .runtime import Runtime, Traced
 

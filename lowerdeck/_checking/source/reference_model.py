@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from ..._conformance.judging import find_tool, write_result
 from ..._data.tensor_files import read_arrays
 from ..._model import Model
-from ...core.graph import BackendError, DType, TensorSpec, Unsupported
+from ...core.graph import BackendError, DType, Error, TensorSpec, Unsupported
+from ...core.system.files import sha256_of
 from ...core.system.processes import ToolSandbox, tool_sandbox
 from ...importers.tosa.read import files
 from ..bounds import Arrays
@@ -27,10 +29,6 @@ class ReferenceModel(Runtime):
     traces_the_file = False
 
     def __init__(self, model: Model) -> None:
-        if model._network.dialect != "tosa":
-            raise Unsupported(
-                "only TFLite and TOSA have a runtime of their own that runs here; pass --expected"
-            )
         super().__init__(model)
         tools = [find_tool(name) for name in ("tosa_reference_model", "tosa-translate")]
         if None in tools:
@@ -45,8 +43,8 @@ class ReferenceModel(Runtime):
         is_own = list(names) == [spec.name for spec in self.model.outputs]
         model = self.model if is_own else self.model._with_outputs(names)
         with tool_sandbox() as sandbox:
-            file = files.locate(model._path)
-            if is_own and files.format_of(file) in ("binary", "json"):
+            file = self._unchanged_file() if is_own else None
+            if file and files.format_of(file) in ("binary", "json"):
                 # It goes by the extension.
                 link = sandbox.folder / ("file.json" if files.format_of(file) == "json" else "file.tosa")
                 link.symlink_to(file.resolve())
@@ -64,6 +62,13 @@ class ReferenceModel(Runtime):
         graph = self.model._network.graph
         results = ((name, node) for node in graph.nodes for name in node.outputs)
         return {n: Traced(node.op, n) for n, node in results if graph.types[n].dtype is not DType.SHAPE}
+
+    def _unchanged_file(self) -> Path | None:
+        """A model never reads its file again, so that may be gone, or hold another by now."""
+        with suppress(Error, OSError):
+            file = files.locate(self.model._path)
+            return file if sha256_of([file]) == self.model._sha256 else None
+        return None
 
     def _serialised(self, sandbox: ToolSandbox, model: Model) -> Path:
         text, binary = sandbox.folder / "imported.mlir", sandbox.folder / "imported.tosa"
