@@ -25,6 +25,8 @@ def facts_of(content: bytes, file: File, function: Function) -> tuple[Facts, lis
     facts: Facts = {tensor.name: _quantisation(tensor) for tensor in function.tensors}
     for tensor, part in _detection_parts(function.graph).items():
         facts[tensor.name]["detection"] = part
+    for tensor, limit in _index_limits(function.graph).items():
+        facts[tensor.name]["sample_range"] = (0, limit - 1)
     notes: list[str] = []
     inputs: list[tuple[Tensor, Description]] = []
     outputs: list[tuple[Tensor, Description]] = []
@@ -71,6 +73,18 @@ def _detection_parts(main: Subgraph) -> dict[Tensor, str]:
         if op.op in _KEEPS_MEANING and op.inputs[0] in parts:
             parts[op.outputs[0]] = parts[op.inputs[0]]
     return parts
+
+
+def _index_limits(main: Subgraph) -> dict[Tensor, int]:
+    """For inputs that index several axes at once, the shortest of those. The TOSA graph hides them."""
+    limits: dict[Tensor, int] = {}
+    for op in main.operators:
+        if op.op in ("GATHER_ND", "SCATTER_ND", "SPARSE_TO_DENSE"):
+            indexed, indices = op.inputs if op.op == "GATHER_ND" else (op.outputs[0], op.inputs[0])
+            axes = indexed.shape[: indices.shape[-1] if indices.shape else 1]
+            if indices in main.inputs:
+                limits[indices] = min([*axes, limits.get(indices, 2**31)])
+    return limits
 
 
 def _described(file: File, function: Function) -> list[list[tuple[Tensor, Description]]]:

@@ -13,7 +13,7 @@ from .file.read import File, read
 from .imported import Imported
 from .lowering import STRUCTURAL_OPS, lower
 from .mediapipe import TRANSPOSE_CONV_WITH_BIAS, to_builtins
-from .rewrites import rewrite
+from .rewrites import add_biases, rewrite
 from .rules import CONVERTED, CUSTOM_OPS, ON_COMPLEX, RULES
 from .shapes import chosen_shapes, foldable, settle
 
@@ -65,6 +65,7 @@ def _imported(
         dtype_of(tensor)
     shapes = chosen_shapes(main, _by_tensor_names(options, function))
     to_builtins(main)
+    add_biases(main)
     settle(main, shapes)
     facts, notes = facts_of(content, file, function)
     rewrite(main)

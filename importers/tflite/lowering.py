@@ -89,6 +89,9 @@ class _Frame:
 
     def run(self, arguments: Sequence[Held]) -> list[Held]:
         self.values |= dict(zip(self._graph.inputs, arguments))
+        for tensor in filter(lambda tensor: tensor.is_variable, self._graph.inputs):
+            # State that is also an input starts each call as it is given.
+            self.g.write(declare_state(self.g, tensor), self.values[tensor])
         for op in self._graph.operators:
             if op.outputs and all(0 in t.shape and t.type != "RESOURCE" for t in op.outputs):
                 continue

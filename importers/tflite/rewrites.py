@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...core.graph import Unsupported
-from .file.model import Operator, Quantisation, Subgraph, Tensor
+from .file.model import NUMPY_TYPES, Operator, Quantisation, Subgraph, Tensor
 
 # lowerdeck's own ops: the same bits under another scale and zero point, and a fused activation by itself.
 RELABEL, ACTIVATION = "RELABEL", "ACTIVATION"
@@ -53,6 +53,7 @@ _BLIND_TO_SCALES = frozenset(
     ]
 )
 _REDUCTIONS = ("MEAN", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM")
+_BIAS_TYPES = {"FLOAT32": "FLOAT32", "INT16": "INT64"}
 # The converter crashes on an op without its table of options.
 _TABLES = {
     **dict.fromkeys(_REDUCTIONS, "Reducer"),
@@ -64,6 +65,19 @@ _TABLES = {
 def is_hybrid(op: Operator) -> bool:
     """Whether LiteRT quantises the op's activations at each call."""
     return op.op in _HYBRID_OPS and op.outputs[0].is_float and any(t.quantisation for t in op.operands)
+
+
+def add_biases(main: Subgraph) -> bool:
+    """LiteRT's own kernels refuse a convolution without a bias. Returns whether there was one."""
+    lacking = [op for op in main.all_operators() if op.op == "CONV_2D" and len(op.operands) == 2]
+    for op in lacking:
+        x, weights = op.operands
+        bias = Tensor(f"{op.name}/bias", _BIAS_TYPES.get(x.type, "INT32"), weights.shape[:1])
+        bias.value = np.zeros(bias.shape, NUMPY_TYPES[bias.type])
+        if x.quantisation and weights.quantisation:
+            bias.quantisation = Quantisation.of(weights.quantisation.scales * x.scale)
+        op.inputs = [x, weights, bias]
+    return bool(lacking)
 
 
 def rewrite(main: Subgraph) -> None:

@@ -13,7 +13,7 @@ from .file.write import write
 from .imported import Imported
 from .litert import Refused, interpret
 from .mediapipe import TRANSPOSE_CONV_WITH_BIAS, to_builtins
-from .rewrites import RECURRENT_OPS, is_hybrid
+from .rewrites import RECURRENT_OPS, add_biases, is_hybrid
 from .rules import DETECTION
 from .rules.selection import detection_options
 
@@ -49,8 +49,10 @@ class LiteRT:
         self.notes: list[str] = []
         # Each op's results, in running order.
         self.results = {tensor.name: op for op in main.operators for tensor in op.outputs}
-        if to_builtins(main):
+        has_custom_convolution = to_builtins(main)
+        if add_biases(main) or has_custom_convolution:
             self._content, tensors, self._subgraph = write(main), main.tensors(), 0
+        if has_custom_convolution:
             self.notes.append(
                 f"LiteRT's reference kernels lack {TRANSPOSE_CONV_WITH_BIAS}, and ran TRANSPOSE_CONV"
             )

@@ -214,7 +214,7 @@ _RULES: dict[str, Callable[[_Ranges, Node], None]] = {
     **dict.fromkeys(("ARITHMETIC_RIGHT_SHIFT", "LOGICAL_LEFT_SHIFT", "LOGICAL_RIGHT_SHIFT"), _shift),
     **dict.fromkeys(("GATHER", "SCATTER"), _indexed),
     **dict.fromkeys(("COND_IF", "WHILE_LOOP"), _control_flow),
-    **dict.fromkeys(("LOG", "RSQRT", "POW"), _positive),
+    **dict.fromkeys(("LOG", "RSQRT", "POW", "SQRT"), _positive),
     "AVG_POOL2D": lambda ranges, node: ranges.zero_points(*node.inputs[1:]),
     "CAST": _cast,
     "INTDIV": lambda ranges, node: ranges.narrow(node.inputs[1], 1, 1000),

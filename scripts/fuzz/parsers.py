@@ -76,6 +76,7 @@ def _array_files(roots: list[Path]) -> Iterator[Seed]:
 PARSERS = {
     "flatc-json": _lone_files("*.json", marked=b"operators"),
     "flatbuffer": _lone_files("*.tosa"),
+    "tflite": _lone_files("*.tflite"),
     "espresso-net": _parts("model.espresso.net", "model.espresso.shape"),
     "espresso-weights": _parts("model.espresso.weights"),
     "coremldata": _parts("coremldata.bin", "model/coremldata.bin"),

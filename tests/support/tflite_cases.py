@@ -40,6 +40,11 @@ SAME, VALID = 0, 1
 random = np.random.default_rng(0)
 
 
+def reseed():
+    """So that a family's values do not depend on which ran before it."""
+    random.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def floats(*shape):
     return random.standard_normal(shape).astype(np.float32)
 

@@ -1,5 +1,6 @@
 """Small TFLite files, and what LiteRT's reference kernels make of them."""
 
+import zipfile
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,9 +10,11 @@ from support.environment import optional_module
 
 optional_module("tosa_converter_for_tflite")
 litert = optional_module("ai_edge_litert.interpreter")
+schema = optional_module("ai_edge_litert.schema_py_generated")
+flatbuffers = optional_module("flatbuffers")
 
 from lowerdeck.importers.tflite.file.model import Operator, Quantisation, Subgraph, Tensor  # noqa: E402
-from lowerdeck.importers.tflite.file.write import write  # noqa: E402
+from lowerdeck.importers.tflite.file.write import schema_model, write  # noqa: E402
 
 
 @dataclass(eq=False)
@@ -79,6 +82,67 @@ def save(main, path):
         tensor.name = tensor.name or f"t{number}"
     path.write_bytes(write(main))
     return path
+
+
+def edit(main, path, change, files=None):
+    """Saves what `change` makes of the schema's ModelT. `files` are packed behind it."""
+    save(main, path)
+    model, builder = schema_model(main, {}), flatbuffers.Builder()
+    change(model)
+    builder.Finish(model.Pack(builder), b"TFL3")
+    path.write_bytes(builder.Output())
+    if files:
+        with zipfile.ZipFile(path, "a") as archive:
+            for name, content in files.items():
+                archive.writestr(name, content)
+    return path
+
+
+def table(name, /, **fields):
+    made = getattr(schema, f"{name}T")()
+    vars(made).update(fields)
+    return made
+
+
+def _slots(builder, fields):
+    """A flatbuffer's table from {slot: field}. A field is a byte, a string, floats, a table or tables."""
+
+    def offset(field):
+        if isinstance(field, dict):
+            return _slots(builder, field)
+        if isinstance(field, str | np.ndarray):
+            return (builder.CreateString if isinstance(field, str) else builder.CreateNumpyVector)(field)
+        tables = list(map(offset, field))
+        builder.StartVector(4, len(tables), 4)
+        for each in reversed(tables):
+            builder.PrependUOffsetTRelative(each)
+        return builder.EndVector()
+
+    offsets = {slot: offset(field) for slot, field in fields.items() if not isinstance(field, int)}
+    builder.StartObject(8)
+    for slot, byte in fields.items():
+        if slot in offsets:
+            builder.PrependUOffsetTRelativeSlot(slot, offsets[slot], 0)
+        else:
+            builder.PrependUint8Slot(slot, byte, 0)
+    return builder.EndObject()
+
+
+def metadata(inputs, outputs):
+    """An input is None or (mean, std). An output is None or the name of its labels file."""
+    units = [{4: [{0: 1, 1: dict(enumerate(map(np.float32, pair)))}]} if pair else {} for pair in inputs]
+    files = [{6: [{0: "about.txt", 2: 1}, {0: name, 2: 2}]} if name else {} for name in outputs]
+    builder = flatbuffers.Builder()
+    builder.Finish(_slots(builder, {3: [{2: units, 3: files}]}), b"M001")
+    return bytes(builder.Output())
+
+
+def with_metadata(main, path, content, files=None):
+    def change(model):
+        model.metadata = [table("Metadata", name="TFLITE_METADATA", buffer=len(model.buffers))]
+        model.buffers.append(table("Buffer", data=np.frombuffer(content, np.uint8)))
+
+    return edit(main, path, change, files)
 
 
 def inputs_of(main):
