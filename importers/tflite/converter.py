@@ -29,6 +29,10 @@ class Converted:
     outputs: dict[Tensor, str]
 
 
+class _Unplaced(Unsupported):
+    """The converter's reason, where it names no op."""
+
+
 def convert(operators: Sequence[Operator]) -> Converted:
     """The ops need not be connected. What they take from others is an input, and all they give an output."""
     results = dict.fromkeys(tensor for op in operators for tensor in op.outputs)
@@ -42,7 +46,15 @@ def convert(operators: Sequence[Operator]) -> Converted:
     culprits = {labels[tensor]: _described(op) for op in operators for tensor in op.outputs}
     culprits = {label: f"tensor {tensor.name!r}" for tensor, label in labels.items()} | culprits
     content = write(part, labels)
-    bytecode = _as_mlir(content, "Bytecode", culprits)
+    try:
+        bytecode = _as_mlir(content, "Bytecode", culprits)
+    except _Unplaced as failure:
+        # One of the halves fails too, and so on down to the op at fault.
+        middle = len(operators) // 2
+        for half in (operators[:middle], operators[middle:]) if middle else ():
+            convert(half)
+        subject = "the model" if middle else _described(operators[0])
+        raise Unsupported(f"the TFLite converter fails on {subject}: {failure}") from None
     try:
         graph = _assembled(bytecode, part)
     except (InvalidModel, Unsupported):
@@ -90,9 +102,10 @@ def _as_mlir(content: bytes, form: str, culprits: dict[str, str]) -> bytes:
     line = next((line for line in lines if "error: " in line), "".join(lines[-1:]))
     place, _, reason = line.rpartition("error: ")
     label = _LABEL.search(place)
-    subject = culprits[label[0]] if label else "the model"
     reason = _named(reason[:400], culprits) or f"it ended with status {done.returncode}"
-    raise Unsupported(f"the TFLite converter fails on {subject}: {reason}")
+    if not label:
+        raise _Unplaced(reason.removeprefix("RuntimeError: "))
+    raise Unsupported(f"the TFLite converter fails on {culprits[label[0]]}: {reason}")
 
 
 def _left_over(text: bytes, culprits: dict[str, str]) -> list[str]:

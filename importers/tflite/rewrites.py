@@ -146,7 +146,7 @@ def _pool(op: Operator) -> list[Operator]:
 
 
 def _batch_matmul(op: Operator) -> list[Operator]:
-    """The converter takes no quantised weights beside floats, and broadcasts only a lone matrix."""
+    """The converter takes only operands of one type, and broadcasts only a lone matrix."""
     if op.op != "BATCH_MATMUL":
         return [op]
     steps, batch = [], op.outputs[0].shape[:-2]
@@ -154,6 +154,8 @@ def _batch_matmul(op: Operator) -> list[Operator]:
         if x.quantisation and op.outputs[0].is_float:
             op.inputs[at] = _inner(op, x, type="FLOAT32", quantisation=None)
             steps.append(Operator("DEQUANTIZE", [x], [op.inputs[at]]))
+        elif (x.type, op.outputs[0].type) == ("INT8", "INT16") and x.value is not None and not x.zero_point:
+            op.inputs[at] = _inner(op, x, type="INT16", value=x.value.astype(np.int16))
         if x.shape[:-2] != batch and not (at and len(x.shape) == 2):
             x, op.inputs[at] = op.inputs[at], _inner(op, op.inputs[at], shape=batch + x.shape[-2:])
             steps.append(Operator("BROADCAST_TO", [x], [op.inputs[at]]))

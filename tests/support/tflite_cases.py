@@ -507,6 +507,8 @@ def layers():
                 ),
                 **limits,
             )
+    x, weights = fed(levels("INT16", 2, 3, 4), 0.0003), stored(levels("INT8", 4, 5), 0.003)
+    yield case(op("BATCH_MATMUL", x, weights, table="BatchMatMul"), steps=1)
     for padding in (SAME, VALID):
         options = {"padding": padding, "strideD": 2, "strideH": 1, "strideW": 2, "dilationHFactor": 2}
         operands = fed(floats(1, 6, 5, 6, 2)), floats(3, 2, 3, 2, 3), floats(3)

@@ -200,6 +200,9 @@ class _Lstm:
             if self.peepholes[gate]:
                 z += seen * self.peepholes[gate]
             if self.norms[gate]:
+                if self.hidden[1].quantisation:
+                    # Before its norm, the sum is held in 16 bits.
+                    z = _clipped(z, self.op.intermediates[gate].scale * DType.INT16.range[1])
                 centred = z - z.reduce("SUM", 1) / units
                 variance = (centred * centred).reduce("SUM", 1) / units
                 z = centred * (variance + _NORM_EPSILON).each("RSQRT") * self.norms[gate] + self.biases[gate]

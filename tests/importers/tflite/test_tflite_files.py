@@ -230,6 +230,12 @@ def test_the_converters_reason_names_the_op():
     left = op("CUMSUM", fed(floats(2)), 0, to=result(name="sums", shape=(2,)), table="Cumsum")
     with pytest.raises(Unsupported, match="no TOSA form for CUMSUM 'sums'"):
         converter.convert([left])
+    # Here it gives no place, so the ops are halved.
+    factors = fed(levels("INT16", 2, 2), 0.1), fed(levels("INT8", 2, 2), 0.1)
+    mixed = op("BATCH_MATMUL", *factors, to=result("INT16", 1, name="z", shape=(2, 2)), table="BatchMatMul")
+    others = [op("TANH", fed(floats(2)), to=result(shape=(2,))) for _ in range(3)]
+    with pytest.raises(Unsupported, match="fails on BATCH_MATMUL 'z' of int16, int8: Could not legalize"):
+        converter.convert([*others[:2], mixed, others[2]])
 
 
 @pytest.mark.slow
