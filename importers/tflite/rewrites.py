@@ -149,6 +149,9 @@ def _batch_matmul(op: Operator) -> list[Operator]:
     """The converter takes only operands of one type, and broadcasts only a lone matrix."""
     if op.op != "BATCH_MATMUL":
         return [op]
+    w = op.inputs[1]
+    if w.quantisation and len(w.quantisation.scales) > 1 and not op.outputs[0].is_float:
+        raise Unsupported(f"{op}: its weights have several scales, for which LiteRT gives only zeros")
     steps, batch = [], op.outputs[0].shape[:-2]
     for at, x in enumerate(op.operands):
         if x.quantisation and op.outputs[0].is_float:

@@ -21,6 +21,13 @@ Arrays = Mapping[str, np.ndarray]
 
 # Its reference kernel leaves out the last channel of each window, and its others do not.
 _WRONG_IN_REFERENCE = "LOCAL_RESPONSE_NORMALIZATION"
+# These only move or pick values, so they have nothing to round.
+_EXACT = frozenset(
+    """BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DEPTH_TO_SPACE EXPAND_DIMS GATHER GATHER_ND MAXIMUM
+    MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2 RESHAPE RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2
+    SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TOPK_V2 TRANSPOSE
+    UNPACK""".split()
+)
 _INTERPOLATED = ("EXP", "LOG", "LOGISTIC", "RSQRT", "SOFTMAX", "TANH")
 # A hundredth of int16's range. A table is furthest off where its function meets that range's end.
 _INTERPOLATION_STEPS = 328
@@ -103,7 +110,7 @@ class LiteRT:
             return Allowance(
                 np.where(is_clamped, math.inf, 0), "LiteRT clamps an infinite result to the largest f32"
             )
-        if not tensor.quantisation:
+        if not tensor.quantisation or op.op in _EXACT:
             return Allowance(0, "")
         return _integer_allowance(op, tensor, result)
 

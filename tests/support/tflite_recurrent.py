@@ -42,7 +42,7 @@ def float_lstm(features="", x=None, **options):
     return op("UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, table="UnidirectionalSequenceLSTM", **options)
 
 
-def integer_lstm(features="", reach=1.0, **options):
+def integer_lstm(features="", reach=1.0, sum_scale=2**-12, **options):
     parts, width = _lstm_parts(
         features,
         lambda *shape: stored(levels("INT8", *shape).clip(-127), random.uniform(0.003, 0.006)),
@@ -52,7 +52,7 @@ def integer_lstm(features="", reach=1.0, **options):
     has_norm = "norm" in features
     norms = [stored(levels("INT16", UNITS), 2**-15) if has_norm and part else None for part in parts[:4]]
     hidden = (reach / 127, -1)
-    inner = [*(result("INT16", 2**-12) for _ in range(4)), result("INT8", *hidden)]
+    inner = [*(result("INT16", sum_scale) for _ in range(4)), result("INT8", *hidden)]
     x = fed(levels("INT8", *_sequence(options.get("timeMajor")).shape), 0.02, 5)
     operands = [
         x,
@@ -83,6 +83,7 @@ def lstms():
         yield case(integer_lstm(features), steps=2)
     yield case(integer_lstm(timeMajor=True, cellClip=0.5), steps=2)
     yield case(integer_lstm("norm"), steps=3)
+    yield case(integer_lstm("norm", sum_scale=2**-15), steps=3)
     # A narrow range saturates the state, which then feeds back.
     yield case(integer_lstm(reach=0.2), steps=2)
     parts, _ = _lstm_parts(weights=lambda *shape: stored(levels("INT8", *shape).clip(-127), 0.005))

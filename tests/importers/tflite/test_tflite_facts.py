@@ -1,11 +1,14 @@
 """What specs learn from a TFLite file: scales, its metadata, and the parts of a detection."""
 
+from dataclasses import replace
 from functools import partial
+from random import Random
 
 import numpy as np
 import pytest
 
 import lowerdeck
+from support.environment import script
 from support.tflite_cases import floats, levels
 from support.tflite_models import fed, graph, metadata, op, result, save, with_metadata
 from support.tflite_recurrent import detection
@@ -104,3 +107,15 @@ def test_the_parts_of_a_detection_are_found_in_any_order(saved, tmp_path):
     ]
     two = graph(detector, detection(detector.inputs))
     assert not any(facts(save(two, tmp_path / "two.tflite"))[0].values())
+
+
+def test_changed_metadata_and_packed_files_give_facts_or_notes(saved):
+    mutated, random = script("scripts/fuzz/mutation.py").mutated, Random(0)
+    content = saved(classifier(), content=metadata([PIXELS], ["labels.txt"]), files=LABELS).read_bytes()
+    file = read(content)
+    outcomes = set()
+    for _ in range(300):
+        changed = replace(file, metadata=mutated(file.metadata, random))
+        outcomes.add(bool(facts_of(content, changed, file.default)[1]))
+        outcomes.add(bool(facts_of(mutated(content[content.index(b"PK") :], random), file, file.default)[1]))
+    assert outcomes == {True, False}

@@ -216,6 +216,14 @@ def test_a_shape_that_depends_on_data_is_refused(path):
         lowerdeck.load(path)
 
 
+@pytest.mark.slow
+def test_an_integer_product_with_several_scales_is_refused(path):
+    weights = stored(levels("INT8", 4, 2), [0.1, 0.2], axis=1)
+    save(graph(op("BATCH_MATMUL", fed(levels("INT8", 3, 4), 0.1), weights, table="BatchMatMul")), path)
+    with pytest.raises(Unsupported, match="several scales"):
+        lowerdeck.load(path)
+
+
 def test_a_file_that_is_cut_short_is_refused(path):
     path.write_bytes(save(pooled_classifier(), path).read_bytes()[:300])
     with pytest.raises(InvalidModel, match="damaged or cut short"):
