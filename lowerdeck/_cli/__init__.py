@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -51,6 +52,9 @@ app.command("cache")(cache.cache)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Labels and names may hold letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             with protecting_inputs():

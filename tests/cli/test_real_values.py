@@ -1,5 +1,6 @@
 """Real values in and out: scales, pixel ranges, fits, and the names of outputs."""
 
+import io
 import json
 from dataclasses import replace
 from functools import partial
@@ -50,6 +51,13 @@ def test_scales_reach_the_session_and_inspect(run, scores):
     session = lowerdeck.Session(scores)
     assert [(s.scale, s.zero_point) for s in session.inputs + session.outputs] == [(0.5, 3), (0.25, 1)]
     assert "also 'arg'; scale 0.5; zero point 3" in run("inspect", scores).out
+
+
+def test_a_label_is_escaped_where_the_locale_lacks_its_letters(run, scores, tmp_path, monkeypatch):
+    (tmp_path / "labels").write_text("hérisson\nb\nc", "utf-8")
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert run("run", scores, "--labels=labels").status == 0
+    assert rb"h\xe9risson" in written.getvalue()
 
 
 def test_an_alias_names_an_input_everywhere(run, scores):
