@@ -15,7 +15,7 @@ from ..core.graph import InvalidInput
 from ..core.graph.signature import DESTINATION_ENTRY, entry_name
 from ..core.targets import BuildInfo
 from .ir.ops import operations
-from .iree.reflection import write_reflection
+from .iree.reflection import describe_artifact
 from .passes.isolate_segments import SUPPORT_SYMBOLS
 
 _VARIABLE_USES = ("tosa.variable_read", "tosa.variable_write")
@@ -63,11 +63,10 @@ def _initial_value(variable: ir.Operation) -> ir.Attribute | None:
 
 def link(modules: Sequence[ir.Module], builds: Sequence[BuildInfo]) -> None:
     """Moves the others into the first. Its `main` tells what they all ask of a device."""
-    for at, (module, build) in enumerate(zip(modules, builds)):
-        described = build if at else build.joined(builds)
-        # IREE counts the dispatches of all entries together.
-        main = ir.SymbolTable(module.operation)["main"]
-        write_reflection(main, "build", replace(described, dispatches=None).to_json())
+    # IREE counts the dispatches of all entries together.
+    builds = [replace(build, dispatches=None) for build in builds]
+    for module, build in zip(modules[1:], builds[1:]):
+        describe_artifact(module, build)
     whole = modules[0]
     present = {_symbol(op.operation) for op in whole.body.operations}
     for at, module in enumerate(modules[1:], 1):
@@ -84,6 +83,7 @@ def link(modules: Sequence[ir.Module], builds: Sequence[BuildInfo]) -> None:
             if _symbol(op) not in present:
                 present.add(_symbol(op))
                 whole.body.append(op)
+    describe_artifact(whole, builds[0].joined(builds))
 
 
 def _symbol(op: ir.Operation) -> str:

@@ -11,6 +11,7 @@ from .nodes import Shape, TensorType
 
 # The version of what an artifact stores about itself. Every earlier one must keep opening.
 ARTIFACT_FORMAT = 2
+_FIELDS_OF_FORMAT_2 = {"default", "alias", "scale", "zero_point", "pixel_mean", "pixel_std", "detection"}
 # The optional destination-passing entry: `main`, with a buffer for each result behind the inputs.
 DESTINATION_ENTRY = "main_into"
 # By GPU back end: an entry that records a call into a command buffer, and one that gives the variables.
@@ -73,6 +74,11 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     # What a reader of the results must know: random weights, or facts of the format that are guessed.
     notes: tuple[str, ...] = ()
+
+    @property
+    def format(self) -> int:
+        """The earliest that can store it."""
+        return 2 if any(_FIELDS_OF_FORMAT_2 & set(_encode(s)) for s in self.inputs + self.outputs) else 1
 
     def to_json(self) -> str:
         return json.dumps(

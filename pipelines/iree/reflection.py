@@ -4,7 +4,7 @@ from itertools import count, takewhile
 
 from iree.compiler import ir
 
-from ...core.graph.signature import ARTIFACT_FORMAT, entry_name
+from ...core.graph.signature import Signature, entry_name
 from ...core.targets import BuildInfo
 
 
@@ -26,7 +26,12 @@ def write_reflection(main: ir.Operation, key: str, text: str) -> None:
 
 
 def describe_artifact(module: ir.Module, build: BuildInfo) -> None:
-    """Add, beside the importer's signature, what the runtime must know to run the module."""
-    main = ir.SymbolTable(module.operation)["main"]
-    write_reflection(main, "format", str(ARTIFACT_FORMAT))
+    """Add, beside the importer's signature, what the runtime must know to run the module.
+
+    It gets the earliest format that can describe it, so that it runs with as many releases as it can.
+    """
+    main, *others = mains_of(module)
+    has_choices = others or sum(target.backend == "cpu" for target in build.targets) > 1
+    needed = Signature.from_json(read_reflection(main, "signature")).format
+    write_reflection(main, "format", str(max(needed, 2 if has_choices else 1)))
     write_reflection(main, "build", build.to_json())

@@ -72,6 +72,10 @@ def test_a_box_is_drawn_where_it_lies_in_the_upright_picture(run, detector, fit,
     assert np.flatnonzero(is_drawn[:, 180]).max() == pixels[3] - 1
 
 
+def test_a_spec_with_further_facts_needs_format_2(run, detector):
+    assert "\nversion: 2\n" in run("inspect", detector).out
+
+
 def test_a_jpeg_is_a_jpeg_and_an_array_is_drawn_on_too(run, detector):
     np.save("image.npy", np.zeros((40, 40, 3), np.int8))
     outcome = run("run", detector, "--inputs=image.npy", "-o", "out.JPG", "--min-score=0.1")

@@ -46,7 +46,7 @@ def test_an_artifact_of_two_sizes(run):
         [[1, 4, 12, 4]],
         first["multiply_adds"] * 3,
     )
-    assert "shape 2 of 2" in run("inspect", "two.vmfb").out
+    assert all(line in run("inspect", "two.vmfb").out for line in ("shape 2 of 2", "\nversion: 2\n"))
     np.save("wide.npy", wide := np.arange(-72, 72, dtype=np.int8).reshape(4, 12, 3))
     wanted = lowerdeck.load(CONV, {"image": (1, 4, 12, 3)}).evaluate({"image": wide})
     for source in (["two.vmfb"], [CONV, *SIZES], [CONV, *SIZES, "--target=numpy"]):

@@ -11,6 +11,7 @@ from lowerdeck.core.graph import NoDevice
 from lowerdeck.core.targets import Target
 from lowerdeck.core.targets.cpus import CPU_LEVELS
 from lowerdeck.pipelines.compile import compile_module
+from lowerdeck.runtime.artifact import parts_of
 from lowerdeck.runtime.devices import discovery
 from support.devices import need_tool
 from support.environment import EXAMPLES
@@ -68,6 +69,10 @@ def test_the_stock_tool_takes_it_too(telling, cpu, level, tmp_path):
     program = f"{next(iter(libraries.__path__))}/iree-run-module"
     runner = f"{need_tool('qemu-x86_64')} -cpu {cpu} {program}"
     assert LEVELS[run_with_stock_tool(telling, ZERO, tmp_path, runner, "local-sync")["y"].item()] == level
+
+
+def test_the_readers_of_format_1_are_told_not_to_choose(telling):
+    assert parts_of(telling).format == 2
 
 
 def test_a_named_level_is_the_one_that_runs(telling, tmp_path, capsys, monkeypatch):
