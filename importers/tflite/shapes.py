@@ -98,7 +98,9 @@ def _drop_densify(main: Subgraph) -> None:
     for graph in main.reachable():
         for op in graph.operators:
             if op.op == "DENSIFY":
-                op.outputs[0].value = op.inputs[0].value
+                if len(op.outputs) != 1 or [t.shape for t in op.operands] != [op.outputs[0].shape]:
+                    raise InvalidModel(f"{op}: it needs one constant, and one result of that shape")
+                op.outputs[0].value = op.operands[0].value
         graph.operators = [op for op in graph.operators if op.op != "DENSIFY"]
 
 

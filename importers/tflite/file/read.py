@@ -99,12 +99,14 @@ def _unique_names(stored: list[str], boundary: list[int]) -> list[str]:
 
 def _tensor(name: str, stored: Any, model: Any, content: bytes) -> Tensor:
     with blaming(f"tensor {name!r}"):
-        shape = tuple(_ints(stored.shape))
+        # An open size belongs in the signature, with a 1 in the shape, but some writers put it in both.
+        shape = tuple(1 if size < 0 else size for size in _ints(stored.shape))
         RANK.check(len(shape), "its rank")
         ELEMENTS.check(math.prod(shape), f"its shape {list(shape)}")
         tensor = Tensor(name, _TYPES.get(stored.type, f"type {stored.type}"), shape)
         tensor.is_variable = bool(stored.isVariable)
-        tensor.open_axes = tuple(axis for axis, size in enumerate(_ints(stored.shapeSignature)) if size < 0)
+        sizes = (_ints(stored.shapeSignature) or _ints(stored.shape))[: len(shape)]
+        tensor.open_axes = tuple(axis for axis, size in enumerate(sizes) if size < 0)
         if "INT" in tensor.type:
             tensor.quantisation = _quantisation(stored.quantization)
         if getattr(stored, "externalBuffer", 0):
