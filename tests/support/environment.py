@@ -14,7 +14,7 @@ EXAMPLES = ROOT / "examples"
 def missing(reason):
     if os.environ.get("CI"):
         pytest.fail(f"CI must provide this: {reason}")
-    pytest.skip(reason)
+    pytest.skip(reason, allow_module_level=True)
 
 
 def _samples_root():

@@ -7,6 +7,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from ....core.graph import Unsupported
 from .model import Operator, Subgraph, Tensor
 
 _SCHEMA_VERSION = 3
@@ -17,7 +18,10 @@ _SMALL_CODES = 127
 def write(main: Subgraph, names: Mapping[Tensor, str] | None = None) -> bytes:
     """`names` replace the tensors' own. Tensors are numbered as `Subgraph.tensors` lists them."""
     builder = flatbuffers.Builder()
-    builder.Finish(schema_model(main, names or {}).Pack(builder), b"TFL3")
+    try:
+        builder.Finish(schema_model(main, names or {}).Pack(builder), b"TFL3")
+    except flatbuffers.builder.BuilderSizeError:
+        raise Unsupported("its weights are over the 2 GiB that the converter's flatbuffer can hold") from None
     return bytes(builder.Output())
 
 
