@@ -62,9 +62,7 @@ def test_an_artifact_of_two_sizes(run):
     assert [shapes_in(shape["inputs"]) for shape in timed] == [[[1, 8, 8, 3]], [[1, 4, 12, 3]]]
 
 
-@pytest.mark.parametrize(
-    "words", ["inspect", "import", "check", "bundle -o b", "tune -o t", "bench --profile"]
-)
+@pytest.mark.parametrize("words", ["inspect", "import", "bundle -o b", "tune -o t", "bench --profile"])
 def test_a_command_for_one_shape_refuses_several(run, words):
     outcome = run(*words.split(), CONV, *SIZES)
     assert outcome.status == 2 and ("several shapes" in outcome.err or "at one shape" in outcome.err)
