@@ -3,6 +3,7 @@
 import colorsys
 import io
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -108,6 +109,13 @@ def in_pixels(box: Box, window: Box, size: tuple[int, int]) -> tuple[int, ...]:
     return tuple((start + corners * (end - start)).clip(0, size).round().astype(int).ravel().tolist())
 
 
+def _caption(detection: Detection) -> str:
+    """Pillow's own font has only ASCII. Accents are dropped, and other scripts give way to the number."""
+    letters = unicodedata.normalize("NFKD", one_line(detection.label)[:_LONGEST_CAPTION])
+    name = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    return f"{name if name and name.isascii() else detection.index} {detection.score:.2f}"
+
+
 def draw(image: Image.Image, detections: Sequence[Detection], window: Box, extension: str) -> bytes:
     image = image.convert("RGB")
     canvas, line = ImageDraw.Draw(image), max(1, round(max(image.size) / 400))
@@ -118,7 +126,7 @@ def draw(image: Image.Image, detections: Sequence[Detection], window: Box, exten
         hue = detection.index * _GOLDEN_RATIO % 1
         colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.7, 1))
         canvas.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=colour, width=line)
-        caption = f"{one_line(detection.label)[:_LONGEST_CAPTION] or detection.index} {detection.score:.2f}"
+        caption = _caption(detection)
         _, _, width, height = canvas.textbbox((0, 0), caption, font)
         # Above the box, where there is room.
         x, y = max(0, min(left, image.width - width - 2 * line)), max(0, top - height - line)

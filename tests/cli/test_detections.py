@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import lowerdeck
-from lowerdeck._data.detections import Detector
+from lowerdeck._data.detections import Detection, Detector, draw
 from lowerdeck.core.graph import DType, InvalidInput, TensorSpec
 from support.compiling import with_facts
 from support.environment import optional_module, sample
@@ -92,6 +92,15 @@ def test_labels_as_detectors_are_published_with_them(run, detector, text):
     Path("labels.txt").write_text(text)
     row = run("run", detector, "--inputs=in", "--labels=labels.txt").out.splitlines()[1]
     assert row.split() == ["photo.png", "2", "owl", "0.75", "150", "50", "200", "150"]
+
+
+def test_a_caption_has_only_letters_that_the_font_has():
+    def drawn(label):
+        return draw(
+            Image.new("RGB", (99, 20)), [Detection(7, label, 1, (0, 0, 1, 1))], (0, 0, 99, 20), ".png"
+        )
+
+    assert drawn("vélo") == drawn("velo") != drawn("猫") == drawn("7")
 
 
 def detections_in(parts, labels=None):
