@@ -6,22 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from ...core.graph import Unsupported
-from .file.model import NUMPY_TYPES, Operator, Quantisation, Subgraph, Tensor
+from .file.model import NUMPY_TYPES, Operator, Quantisation, Subgraph, Tensor, op_names
 
 # lowerdeck's own ops: the same bits under another scale and zero point, and a fused activation by itself.
 RELABEL, ACTIVATION = "RELABEL", "ACTIVATION"
 _FUNCTION = "fusedActivationFunction"
 _LAST_CLAMPING_FUNCTION = 3
-RECURRENT_OPS = frozenset(
-    [
-        "BIDIRECTIONAL_SEQUENCE_LSTM",
-        "BIDIRECTIONAL_SEQUENCE_RNN",
-        "LSTM",
-        "RNN",
-        "SVDF",
-        "UNIDIRECTIONAL_SEQUENCE_LSTM",
-        "UNIDIRECTIONAL_SEQUENCE_RNN",
-    ]
+RECURRENT_OPS = op_names(
+    """BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN LSTM RNN SVDF UNIDIRECTIONAL_SEQUENCE_LSTM
+    UNIDIRECTIONAL_SEQUENCE_RNN"""
 )
 # These may take float activations and quantised weights.
 _HYBRID_OPS = RECURRENT_OPS | {
@@ -32,25 +25,9 @@ _HYBRID_OPS = RECURRENT_OPS | {
     "TRANSPOSE_CONV",
 }
 # LiteRT works on these ops' integers as they are, whatever their scales. The converter demands equal ones.
-_BLIND_TO_SCALES = frozenset(
-    [
-        "AVERAGE_POOL_2D",
-        "BATCH_TO_SPACE_ND",
-        "DEPTH_TO_SPACE",
-        "GATHER_ND",
-        "MAXIMUM",
-        "MAX_POOL_2D",
-        "MINIMUM",
-        "MIRROR_PAD",
-        "PACK",
-        "RESIZE_BILINEAR",
-        "REVERSE_V2",
-        "SPACE_TO_BATCH_ND",
-        "SPACE_TO_DEPTH",
-        "SPLIT",
-        "TILE",
-        "UNPACK",
-    ]
+_BLIND_TO_SCALES = op_names(
+    """AVERAGE_POOL_2D BATCH_TO_SPACE_ND DEPTH_TO_SPACE GATHER_ND MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD
+    PACK RESIZE_BILINEAR REVERSE_V2 SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT TILE UNPACK"""
 )
 _REDUCTIONS = ("MEAN", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM")
 _BIAS_TYPES = {"FLOAT32": "FLOAT32", "INT16": "INT64"}

@@ -13,7 +13,7 @@ from ..tosa.interface import input_shapes
 from ..tosa.read import document
 from ..tosa.scope import check_shape
 from .dtypes import dtype_of
-from .file.model import NUMPY_TYPES, Operator, Subgraph, Tensor
+from .file.model import NUMPY_TYPES, Operator, Subgraph, Tensor, op_names
 from .file.write import write
 from .litert import Refused, interpret
 
@@ -21,33 +21,12 @@ from .litert import Refused, interpret
 _SHAPING = {
     **dict.fromkeys(("FILL", "SPLIT", "TRANSPOSE_CONV"), (0,)),
     **dict.fromkeys(
-        [
-            "ARG_MAX",
-            "ARG_MIN",
-            "BROADCAST_TO",
-            "EXPAND_DIMS",
-            "MEAN",
-            "MIRROR_PAD",
-            "ONE_HOT",
-            "PAD",
-            "PADV2",
-            "REDUCE_ALL",
-            "REDUCE_ANY",
-            "REDUCE_MAX",
-            "REDUCE_MIN",
-            "REDUCE_PROD",
-            "RESHAPE",
-            "RESIZE_BILINEAR",
-            "RESIZE_NEAREST_NEIGHBOR",
-            "RFFT2D",
-            "SPARSE_TO_DENSE",
-            "SUM",
-            "TILE",
-            "TOPK_V2",
-            "TRANSPOSE",
-            "CUMSUM",
-            "REVERSE_V2",
-        ],
+        op_names(
+            """ARG_MAX ARG_MIN BROADCAST_TO EXPAND_DIMS MEAN MIRROR_PAD ONE_HOT PAD PADV2 REDUCE_ALL
+            REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD RESHAPE RESIZE_BILINEAR
+            RESIZE_NEAREST_NEIGHBOR RFFT2D SPARSE_TO_DENSE SUM TILE TOPK_V2 TRANSPOSE CUMSUM
+            REVERSE_V2"""
+        ),
         (1,),
     ),
     **dict.fromkeys(("SLICE", "SCATTER_ND", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"), (2,)),

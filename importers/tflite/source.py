@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.graph import BackendError
-from .file.model import Operator, Tensor
+from .file.model import Operator, Tensor, op_names
 from .file.read import read
 from .file.write import write
 from .imported import Imported
@@ -22,11 +22,11 @@ Arrays = Mapping[str, np.ndarray]
 # Its reference kernel leaves out the last channel of each window, and its others do not.
 _WRONG_IN_REFERENCE = "LOCAL_RESPONSE_NORMALIZATION"
 # These only move or pick values, so they have nothing to round.
-_EXACT = frozenset(
+_EXACT = op_names(
     """BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DEPTH_TO_SPACE EXPAND_DIMS GATHER GATHER_ND MAXIMUM
     MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2 RESHAPE RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2
     SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TOPK_V2 TRANSPOSE
-    UNPACK""".split()
+    UNPACK"""
 )
 _INTERPOLATED = ("EXP", "LOG", "LOGISTIC", "RSQRT", "SOFTMAX", "TANH")
 # A hundredth of int16's range. A table is furthest off where its function meets that range's end.

@@ -84,27 +84,9 @@ def pairs(values, others=None):
 
 
 def float_functions():
-    for name in [
-        "ABS",
-        "CEIL",
-        "FLOOR",
-        "NEG",
-        "ROUND",
-        "SIGN",
-        "SQUARE",
-        "SQRT",
-        "RSQRT",
-        "LOG",
-        "EXP",
-        "TANH",
-        "LOGISTIC",
-        "ELU",
-        "RELU",
-        "RELU6",
-        "RELU_N1_TO_1",
-        "RELU_0_TO_1",
-        "ZEROS_LIKE",
-    ]:
+    names = """ABS CEIL FLOOR NEG ROUND SIGN SQUARE SQRT RSQRT LOG EXP TANH LOGISTIC ELU RELU RELU6 RELU_N1_TO_1
+    RELU_0_TO_1 ZEROS_LIKE"""
+    for name in names.split():
         yield case(op(name, fed(EDGES)))
     for name in ("SIN", "COS"):
         yield case(op(name, fed(EDGES[:25])), slack=1e-5)

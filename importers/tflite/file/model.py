@@ -21,6 +21,10 @@ NUMPY_TYPES: dict[str, Any] = {
 }
 
 
+def op_names(listed: str) -> frozenset[str]:
+    return frozenset(listed.split())
+
+
 @dataclass(frozen=True, eq=False)
 class Quantisation:
     """One scale and zero point, or one for each index along `axis`."""
