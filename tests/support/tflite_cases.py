@@ -84,8 +84,8 @@ def pairs(values, others=None):
 
 
 def float_functions():
-    names = """ABS CEIL FLOOR NEG ROUND SIGN SQUARE SQRT RSQRT LOG EXP TANH LOGISTIC ELU RELU RELU6 RELU_N1_TO_1
-    RELU_0_TO_1 ZEROS_LIKE"""
+    names = """ABS CEIL FLOOR NEG ROUND SIGN SQUARE SQRT RSQRT LOG EXP TANH LOGISTIC ELU RELU RELU6
+    RELU_N1_TO_1 RELU_0_TO_1 ZEROS_LIKE"""
     for name in names.split():
         yield case(op(name, fed(EDGES)))
     for name in ("SIN", "COS"):

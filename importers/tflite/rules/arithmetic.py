@@ -174,7 +174,8 @@ def nearest_even(x: Value) -> Value:
 
 def gelu(op: Operator, x: Value) -> Value:
     if op["approximate"]:
-        return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).each("TANH") + 1)
+        # (1 + tanh(u)) / 2, without the cancellation that a GPU's tanh shows for a very negative x.
+        return x * ((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi)).each("SIGMOID")
     return x * 0.5 * ((x * math.sqrt(0.5)).each("ERF") + 1)
 
 

@@ -107,6 +107,7 @@ def quantised(x: Value, tensor: Tensor) -> Value:
     return (rounded(x / scales) + zero_points).cast(dtype_of(tensor))
 
 
+@np.errstate(all="ignore")
 def levels_of(reals: np.ndarray, tensor: Tensor) -> np.ndarray:
     steps = (reals / np.float32(tensor.scale)).astype(np.float64)
     levels = np.trunc(steps + np.copysign(0.5, steps)) + tensor.zero_point
