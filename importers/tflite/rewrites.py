@@ -6,22 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from ...core.graph import Unsupported
-from .file.model import Operator, Quantisation, Subgraph, Tensor
+from .file.model import NUMPY_TYPES, Operator, Quantisation, Subgraph, Tensor, op_names
 
 # lowerdeck's own ops: the same bits under another scale and zero point, and a fused activation by itself.
 RELABEL, ACTIVATION = "RELABEL", "ACTIVATION"
 _FUNCTION = "fusedActivationFunction"
 _LAST_CLAMPING_FUNCTION = 3
-RECURRENT_OPS = frozenset(
-    [
-        "BIDIRECTIONAL_SEQUENCE_LSTM",
-        "BIDIRECTIONAL_SEQUENCE_RNN",
-        "LSTM",
-        "RNN",
-        "SVDF",
-        "UNIDIRECTIONAL_SEQUENCE_LSTM",
-        "UNIDIRECTIONAL_SEQUENCE_RNN",
-    ]
+RECURRENT_OPS = op_names(
+    """BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN LSTM RNN SVDF UNIDIRECTIONAL_SEQUENCE_LSTM
+    UNIDIRECTIONAL_SEQUENCE_RNN"""
 )
 # These may take float activations and quantised weights.
 _HYBRID_OPS = RECURRENT_OPS | {
@@ -32,27 +25,12 @@ _HYBRID_OPS = RECURRENT_OPS | {
     "TRANSPOSE_CONV",
 }
 # LiteRT works on these ops' integers as they are, whatever their scales. The converter demands equal ones.
-_BLIND_TO_SCALES = frozenset(
-    [
-        "AVERAGE_POOL_2D",
-        "BATCH_TO_SPACE_ND",
-        "DEPTH_TO_SPACE",
-        "GATHER_ND",
-        "MAXIMUM",
-        "MAX_POOL_2D",
-        "MINIMUM",
-        "MIRROR_PAD",
-        "PACK",
-        "RESIZE_BILINEAR",
-        "REVERSE_V2",
-        "SPACE_TO_BATCH_ND",
-        "SPACE_TO_DEPTH",
-        "SPLIT",
-        "TILE",
-        "UNPACK",
-    ]
+_BLIND_TO_SCALES = op_names(
+    """AVERAGE_POOL_2D BATCH_TO_SPACE_ND DEPTH_TO_SPACE GATHER_ND MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD
+    PACK RESIZE_BILINEAR REVERSE_V2 SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT TILE UNPACK"""
 )
 _REDUCTIONS = ("MEAN", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM")
+_BIAS_TYPES = {"FLOAT32": "FLOAT32", "INT16": "INT64"}
 # The converter crashes on an op without its table of options.
 _TABLES = {
     **dict.fromkeys(_REDUCTIONS, "Reducer"),
@@ -64,6 +42,19 @@ _TABLES = {
 def is_hybrid(op: Operator) -> bool:
     """Whether LiteRT quantises the op's activations at each call."""
     return op.op in _HYBRID_OPS and op.outputs[0].is_float and any(t.quantisation for t in op.operands)
+
+
+def add_biases(main: Subgraph) -> bool:
+    """LiteRT's own kernels refuse a convolution without a bias. Returns whether there was one."""
+    lacking = [op for op in main.all_operators() if op.op == "CONV_2D" and len(op.operands) == 2]
+    for op in lacking:
+        x, weights = op.operands
+        bias = Tensor(f"{op.name}/bias", _BIAS_TYPES.get(x.type, "INT32"), weights.shape[:1])
+        bias.value = np.zeros(bias.shape, NUMPY_TYPES[bias.type])
+        if x.quantisation and weights.quantisation:
+            bias.quantisation = Quantisation.of(weights.quantisation.scales * x.scale)
+        op.inputs = [x, weights, bias]
+    return bool(lacking)
 
 
 def rewrite(main: Subgraph) -> None:
@@ -132,14 +123,19 @@ def _pool(op: Operator) -> list[Operator]:
 
 
 def _batch_matmul(op: Operator) -> list[Operator]:
-    """The converter takes no quantised weights beside floats, and broadcasts only a lone matrix."""
+    """The converter takes only operands of one type, and broadcasts only a lone matrix."""
     if op.op != "BATCH_MATMUL":
         return [op]
+    w = op.inputs[1]
+    if w.quantisation and len(w.quantisation.scales) > 1 and not op.outputs[0].is_float:
+        raise Unsupported(f"{op}: its weights have several scales, for which LiteRT gives only zeros")
     steps, batch = [], op.outputs[0].shape[:-2]
     for at, x in enumerate(op.operands):
         if x.quantisation and op.outputs[0].is_float:
             op.inputs[at] = _inner(op, x, type="FLOAT32", quantisation=None)
             steps.append(Operator("DEQUANTIZE", [x], [op.inputs[at]]))
+        elif (x.type, op.outputs[0].type) == ("INT8", "INT16") and x.value is not None and not x.zero_point:
+            op.inputs[at] = _inner(op, x, type="INT16", value=x.value.astype(np.int16))
         if x.shape[:-2] != batch and not (at and len(x.shape) == 2):
             x, op.inputs[at] = op.inputs[at], _inner(op, op.inputs[at], shape=batch + x.shape[-2:])
             steps.append(Operator("BROADCAST_TO", [x], [op.inputs[at]]))

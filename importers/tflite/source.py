@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.graph import BackendError
-from .file.model import Operator, Tensor
+from .file.model import Operator, Tensor, op_names
 from .file.read import read
 from .file.write import write
+from .imported import Imported
 from .litert import Refused, interpret
-from .loading import Imported
 from .mediapipe import TRANSPOSE_CONV_WITH_BIAS, to_builtins
-from .rewrites import RECURRENT_OPS, is_hybrid
+from .rewrites import RECURRENT_OPS, add_biases, is_hybrid
 from .rules import DETECTION
 from .rules.selection import detection_options
 
@@ -21,6 +21,13 @@ Arrays = Mapping[str, np.ndarray]
 
 # Its reference kernel leaves out the last channel of each window, and its others do not.
 _WRONG_IN_REFERENCE = "LOCAL_RESPONSE_NORMALIZATION"
+# These only move or pick values, so they have nothing to round.
+_EXACT = op_names(
+    """BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DEPTH_TO_SPACE EXPAND_DIMS GATHER GATHER_ND MAXIMUM
+    MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2 RESHAPE RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2
+    SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TOPK_V2 TRANSPOSE
+    UNPACK"""
+)
 _INTERPOLATED = ("EXP", "LOG", "LOGISTIC", "RSQRT", "SOFTMAX", "TANH")
 # A hundredth of int16's range. A table is furthest off where its function meets that range's end.
 _INTERPOLATION_STEPS = 328
@@ -49,8 +56,10 @@ class LiteRT:
         self.notes: list[str] = []
         # Each op's results, in running order.
         self.results = {tensor.name: op for op in main.operators for tensor in op.outputs}
-        if to_builtins(main):
+        has_custom_convolution = to_builtins(main)
+        if add_biases(main) or has_custom_convolution:
             self._content, tensors, self._subgraph = write(main), main.tensors(), 0
+        if has_custom_convolution:
             self.notes.append(
                 f"LiteRT's reference kernels lack {TRANSPOSE_CONV_WITH_BIAS}, and ran TRANSPOSE_CONV"
             )
@@ -101,7 +110,7 @@ class LiteRT:
             return Allowance(
                 np.where(is_clamped, math.inf, 0), "LiteRT clamps an infinite result to the largest f32"
             )
-        if not tensor.quantisation:
+        if not tensor.quantisation or op.op in _EXACT:
             return Allowance(0, "")
         return _integer_allowance(op, tensor, result)
 

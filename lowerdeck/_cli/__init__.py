@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -13,7 +14,7 @@ from . import bench, bundle, cache, check, compile, conformance, devices, inspec
 from .output import complain, say
 
 app = typer.Typer(
-    help="Compile TOSA graphs and Apple Espresso networks with IREE, run them, and cross-check the results.",
+    help="Compile TOSA, TFLite and Core ML models with IREE, run them, and cross-check the results.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -51,6 +52,9 @@ app.command("cache")(cache.cache)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Labels and names may hold letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             with protecting_inputs():

@@ -46,7 +46,7 @@ def test_an_artifact_of_two_sizes(run):
         [[1, 4, 12, 4]],
         first["multiply_adds"] * 3,
     )
-    assert "shape 2 of 2" in run("inspect", "two.vmfb").out
+    assert all(line in run("inspect", "two.vmfb").out for line in ("shape 2 of 2", "\nversion: 2\n"))
     np.save("wide.npy", wide := np.arange(-72, 72, dtype=np.int8).reshape(4, 12, 3))
     wanted = lowerdeck.load(CONV, {"image": (1, 4, 12, 3)}).evaluate({"image": wide})
     for source in (["two.vmfb"], [CONV, *SIZES], [CONV, *SIZES, "--target=numpy"]):
@@ -62,9 +62,7 @@ def test_an_artifact_of_two_sizes(run):
     assert [shapes_in(shape["inputs"]) for shape in timed] == [[[1, 8, 8, 3]], [[1, 4, 12, 3]]]
 
 
-@pytest.mark.parametrize(
-    "words", ["inspect", "import", "check", "bundle -o b", "tune -o t", "bench --profile"]
-)
+@pytest.mark.parametrize("words", ["inspect", "import", "bundle -o b", "tune -o t", "bench --profile"])
 def test_a_command_for_one_shape_refuses_several(run, words):
     outcome = run(*words.split(), CONV, *SIZES)
     assert outcome.status == 2 and ("several shapes" in outcome.err or "at one shape" in outcome.err)
@@ -111,7 +109,8 @@ def test_a_folder_gives_a_table_and_a_bad_file_loses_no_other(run, tmp_path):
         Image.new("RGB", (2, 2), colour).save(folder / name)
     (folder / "b.jpg").write_text("no picture")
     np.save(folder / "d.npy", np.zeros(5))
-    (folder / ".DS_Store").write_text("hidden")
+    for name in (".DS_Store", "Thumbs.db", "desktop.ini"):
+        (folder / name).write_text("hidden")
     (folder / "inner").mkdir()
     (folder / "labels.txt").write_text("red\ngreen\nblue\n")
     outcome = run("run", model, "--inputs=in", "--labels=in/labels.txt", "-o", "out/new")

@@ -40,6 +40,11 @@ SAME, VALID = 0, 1
 random = np.random.default_rng(0)
 
 
+def reseed():
+    """So that a family's values do not depend on which ran before it."""
+    random.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def floats(*shape):
     return random.standard_normal(shape).astype(np.float32)
 
@@ -79,27 +84,9 @@ def pairs(values, others=None):
 
 
 def float_functions():
-    for name in [
-        "ABS",
-        "CEIL",
-        "FLOOR",
-        "NEG",
-        "ROUND",
-        "SIGN",
-        "SQUARE",
-        "SQRT",
-        "RSQRT",
-        "LOG",
-        "EXP",
-        "TANH",
-        "LOGISTIC",
-        "ELU",
-        "RELU",
-        "RELU6",
-        "RELU_N1_TO_1",
-        "RELU_0_TO_1",
-        "ZEROS_LIKE",
-    ]:
+    names = """ABS CEIL FLOOR NEG ROUND SIGN SQUARE SQRT RSQRT LOG EXP TANH LOGISTIC ELU RELU RELU6
+    RELU_N1_TO_1 RELU_0_TO_1 ZEROS_LIKE"""
+    for name in names.split():
         yield case(op(name, fed(EDGES)))
     for name in ("SIN", "COS"):
         yield case(op(name, fed(EDGES[:25])), slack=1e-5)
@@ -167,6 +154,9 @@ def comparisons_and_casts():
             yield case(op(name, a, b, to=result("BOOL")))
     for name in ("LOGICAL_AND", "LOGICAL_OR", "EQUAL", "NOT_EQUAL"):
         yield case(op(name, *pairs(np.array([True, False]))))
+    for values in (np.float32([*EDGES, NAN]), WHOLE, WHOLE.astype(np.int64)):
+        boundaries = np.float32([-3, 0, 0, 0.5, 255, 2**24 + 2])
+        yield case(op("BUCKETIZE", fed(values), to=result("INT32"), table="Bucketize", boundaries=boundaries))
     yield case(op("LOGICAL_NOT", fed([True, False])))
     types = ("FLOAT32", "INT64", "INT32", "INT16", "INT8", "UINT8", "BOOL", "FLOAT16")
     for source, target in itertools.product(types, types):
@@ -388,6 +378,12 @@ def indexing():
         ([1, 2, 3], [2, 2, 2], [1, 1, 1], {"offset": True}),
     ):
         yield case(op("STRIDED_SLICE", x, begin, end, strides, table="StridedSlice", **masks))
+    for batch_axis, axis, lengths in ((0, 1, [0, 1, 6, 3, 2]), (2, 0, [5, 4, 3, 2, 1, 0, 5])):
+        options = {"table": "ReverseSequence", "batchDim": batch_axis, "seqDim": axis}
+        yield case(op("REVERSE_SEQUENCE", x, fed(lengths), **options))
+    for values in (floats(2, 4, 3), levels("UINT8", 2, 4, 3), levels("INT32", 2, 3, 4)):
+        yield case(op("MATRIX_DIAG", fed(values)))
+        yield case(op("MATRIX_SET_DIAG", fed(values), fed(values[::-1, 0, :3])))
     yield case(op("SLICE", x, fed([1, 2, 3]), [2, 2, 4]))
     for start in ([1, 2, 3], [-4, 9, 9]):
         yield case(op("DYNAMIC_UPDATE_SLICE", x, fed(floats(2, 1, 3)), fed(start)))
@@ -493,6 +489,8 @@ def layers():
                 ),
                 **limits,
             )
+    x, weights = fed(levels("INT16", 2, 3, 4), 0.0003), stored(levels("INT8", 4, 5), 0.003)
+    yield case(op("BATCH_MATMUL", x, weights, table="BatchMatMul"), steps=1)
     for padding in (SAME, VALID):
         options = {"padding": padding, "strideD": 2, "strideH": 1, "strideW": 2, "dilationHFactor": 2}
         operands = fed(floats(1, 6, 5, 6, 2)), floats(3, 2, 3, 2, 3), floats(3)
