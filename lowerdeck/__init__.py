@@ -1,4 +1,4 @@
-"""Compile TOSA graphs and Apple Espresso networks with IREE, run them, and cross-check the results.
+"""Compile TOSA, TFLite and Core ML models with IREE, run them, and cross-check the results.
 
 The names below are the public interface. Every subpackage, and every name with an underscore, is internal.
 """
