@@ -16,7 +16,14 @@ _COUNTING = ("arith.addf", "arith.addi", "arith.mulf", "arith.muli")
 
 
 def hide_terms(module: ir.Module) -> None:
-    rewrite(module, {"linalg.generic": _hide})
+    rewrite(module, {"linalg.generic": _hide, "tensor.insert_slice": _hide_inserted})
+
+
+def _hide_inserted(op: Op) -> None:
+    """IREE mistakes the axes of a pool that it writes straight into a PAD's result."""
+    source = op.operands[0]
+    if not _is_opaque(source):
+        op.operation.operands[0] = create("util.optimization_barrier", [source], [source.type]).result
 
 
 def _hide(op: Op) -> None:

@@ -166,3 +166,12 @@ def test_a_window_of_one_tap_leaves_its_input_whole_for_other_readers(op):
     g.output(g.op(op, squares, *operands, **window), g.op("PAD", squares, [0, 0, 1, 1, 0, 0, 0, 0], zero))
     report = lowerdeck.check(g.model(), inputs=g.arrays, kernels=False)
     assert report.ok, report
+
+
+def test_a_pool_before_a_pad_of_channels_compiles_without_kernels():
+    g = GraphBuilder()
+    x = g.input(np.sin(np.arange(32 * 32 * 42, dtype=np.float32)).reshape(1, 32, 32, 42))
+    pooled = g.op("MAX_POOL2D", x, kernel=[2, 2], stride=[2, 2], pad=[0] * 4)
+    g.output(g.op("PAD", pooled, [0] * 7 + [6], np.float32([0])))
+    report = lowerdeck.check(g.model(), inputs=g.arrays, kernels=False)
+    assert report.ok, report
