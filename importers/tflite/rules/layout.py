@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....core.graph import DType, Shape, Unsupported
+from ....core.graph import DType, InvalidModel, Shape, Unsupported
 from ..builder import Builder, Value
 from ..dtypes import type_of
 from ..file.model import Operator
@@ -68,6 +68,8 @@ def _slice_indices(op: Operator, shape: Shape) -> list[range]:
             later = range(at + 1, len(begins))
             axis = len(shape) - sum(not op["newAxisMask"] >> each & 1 for each in later)
         elif not op["newAxisMask"] >> at & 1:
+            if not 0 <= axis < len(shape):
+                raise InvalidModel(f"it slices more axes than the {len(shape)} that its operand has")
             first = None if op["beginMask"] >> at & 1 else begin
             last = None if op["endMask"] >> at & 1 else end + begin * op["offset"]
             whole, is_shrunk = indices[axis], op["shrinkAxisMask"] >> at & 1
