@@ -58,7 +58,14 @@ def test_an_artifact_of_other_weights_is_a_mismatch(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_shape_and_level_of_an_artifact_is_judged(run):
+def test_every_shape_and_level_of_an_artifact_is_judged(run, monkeypatch):
+    sessions = []
+
+    def opened(artifact):
+        sessions.append(lowerdeck.Session(artifact))
+        return sessions[-1]
+
+    monkeypatch.setattr("lowerdeck._checking.check.Session", opened)
     own = devices_of("cpu")[0].target.name
     older = "cpu:x86-64-v2" if "x86" in own else own
     foreign = "cpu:aarch64" if "x86" in own else "cpu:x86-64-v3"
@@ -68,6 +75,7 @@ def test_every_shape_and_level_of_an_artifact_is_judged(run):
     assert set(reports_of(outcome, "inputs", "target", "ok")) == {
         (shape, target, True) for shape in shapes for target in (own, older)
     }
+    assert {session.target for session in sessions} == {own, older}
     outcome = run("check", CONV, "--artifact=a.vmfb", SIZES[1], f"--target={older}", "--json")
     assert reports_of(outcome, "target", "ok") == [(older, True)]
     assert run("compile", CONV, f"--target={foreign}", "-o", "b.vmfb").status == 0

@@ -118,8 +118,7 @@ def test_what_each_target_rounds_its_own_way_is_left(op, attributes):
 
 def test_a_scalar_folds_beside_operands_of_rank_1():
     g = GraphBuilder()
-    x = g.op("MUL", np.array(3, np.int32), np.array(5, np.int32), np.int8([0]))
-    g.output(g.op("NEGATE", x, np.int32([0]), np.int32([0])))
+    g.output(g.op("NEGATE", np.array(3, np.int8), np.int8([1]), np.int8([2])))
     assert ops_after_folding(g) == []
 
 
