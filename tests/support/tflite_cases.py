@@ -255,8 +255,8 @@ def quantised_functions():
         if type == "INT8":
             yield case(op("SQUARED_DIFFERENCE", a, b, to=rescaled(a, 9)), steps=1)
         if type == "UINT8":
-            # Odd levels are never the zero point. LiteRT can make 0 / x the lowest level.
-            a = fed(a.fed | 1, scale, zero_point)
+            # LiteRT saturates some quotients of a numerator of one or two steps, which should round to 0.
+            a = fed(a.fed[np.abs(a.fed.astype(int) - zero_point) > 2][:, None], scale, zero_point)
             yield case(op("DIV", a, fed(b.fed | 1, scale, zero_point), to=rescaled(a), table="Div"), steps=1)
 
 
