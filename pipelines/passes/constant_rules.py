@@ -158,7 +158,8 @@ def _resize(op: Op, x: np.ndarray, *geometry: np.ndarray) -> np.ndarray:
 
 # Each takes the op, then the value of each operand.
 CONSTANT_RULES: dict[str, Callable[..., np.ndarray]] = {
-    **dict.fromkeys(RULES, _pointwise),
+    # AVX-512 has an ERF of its own, which rounds in another way.
+    **dict.fromkeys(RULES.keys() - {"tosa.erf"}, _pointwise),
     **dict.fromkeys(
         ("tosa.conv2d", "tosa.conv3d", "tosa.depthwise_conv2d", "tosa.transpose_conv2d"), _convolution
     ),

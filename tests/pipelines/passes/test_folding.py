@@ -31,7 +31,7 @@ def every_op(g, operand):
     f, h = (operand(random.permutation(np.r_[FLOATS, 3 * random.standard_normal(50, "f")])) for _ in "fh")
     a, b, byte, flags = ints("i32", 64), ints("i32", 64), ints("i8", 64), ints("bool", 64)
     zp, shifts = np.int8([-3]), ints("i8", 64, low=0, high=7)
-    for op in ("ABS", "CEIL", "FLOOR", "RECIPROCAL", "RSQRT", "ERF", "SIN", "COS"):
+    for op in ("ABS", "CEIL", "FLOOR", "RECIPROCAL", "RSQRT", "SIN", "COS"):
         emit(op, f)
     for op in ("ADD", "SUB", "MAXIMUM", "MINIMUM", "EQUAL", "GREATER", "GREATER_EQUAL"):
         emit(op, f, h), emit(op, a, b)
@@ -109,7 +109,9 @@ def test_folding_gives_the_bits_of_the_compiled_code():
     assert differing == []
 
 
-@pytest.mark.parametrize(("op", "attributes"), [("EXP", {}), ("SIGMOID", {}), ("REDUCE_SUM", {"axis": 0})])
+@pytest.mark.parametrize(
+    ("op", "attributes"), [("ERF", {}), ("EXP", {}), ("SIGMOID", {}), ("REDUCE_SUM", {"axis": 0})]
+)
 def test_what_each_target_rounds_its_own_way_is_left(op, attributes):
     g = GraphBuilder()
     g.output(g.op(op, g.op("ABS", np.float32([1, -2, 3])), **attributes))
@@ -118,8 +120,7 @@ def test_what_each_target_rounds_its_own_way_is_left(op, attributes):
 
 def test_a_scalar_folds_beside_operands_of_rank_1():
     g = GraphBuilder()
-    x = g.op("MUL", np.array(3, np.int32), np.array(5, np.int32), np.int8([0]))
-    g.output(g.op("NEGATE", x, np.int32([0]), np.int32([0])))
+    g.output(g.op("NEGATE", np.array(3, np.int8), np.int8([1]), np.int8([2])))
     assert ops_after_folding(g) == []
 
 
