@@ -60,6 +60,8 @@ def _checksum(key: str, artifact: bytes | memoryview) -> bytes:
 
 
 def fetch(key: str) -> memoryview | None:
+    if not CACHE_BYTES.value:
+        return None
     path = cache_folder() / f"{key}.entry"
     try:
         with path.open("rb") as file:

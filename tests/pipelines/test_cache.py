@@ -58,6 +58,13 @@ def test_an_entry_under_another_name_is_not_taken(folder):
     assert cache.fetch(B) is None
 
 
+def test_a_limit_of_zero_turns_reading_off_too(folder, monkeypatch):
+    cache.store(A, b"compiled")
+    assert cache.fetch(A)
+    monkeypatch.setenv("LOWERDECK_MAX_CACHE_BYTES", "0")
+    assert cache.fetch(A) is None
+
+
 def test_the_least_recently_used_entry_makes_room(folder, monkeypatch):
     monkeypatch.setenv("LOWERDECK_MAX_CACHE_BYTES", "2500")
     for age, key in enumerate((A, B)):
