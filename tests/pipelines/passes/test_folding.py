@@ -88,9 +88,9 @@ def ops_after_folding(g, keep=lambda module: ()):
     return [name for name in names if name.startswith("tosa.") and not name.startswith("tosa.const")]
 
 
-def test_only_ops_that_sum_floats_lack_a_rule():
+def test_only_ops_whose_rounding_depends_on_the_target_lack_a_rule():
     lacking = {op for op in TYPE_RULES if f"tosa.{op.lower()}" not in CONSTANT_RULES}
-    assert lacking == {"FFT2D", "RFFT2D", "REDUCE_PRODUCT", "IDENTITY"}
+    assert lacking == {"ERF", "FFT2D", "RFFT2D", "REDUCE_PRODUCT", "IDENTITY"}
 
 
 @pytest.mark.slow
