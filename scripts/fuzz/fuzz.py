@@ -73,6 +73,9 @@ def _fuzz(arguments: argparse.Namespace, findings: Any) -> None:
         sys.exit(f"found no file for {arguments.parser} to start from; pass --seeds")
     for number, seed in enumerate(target.seeds):
         (corpus / f"seed-{number}").write_bytes(number.to_bytes(CHOICE_BYTES, "little") + seed.content)
+    # The TFLite importer loads its reader on first use, since that needs an extra.
+    with atheris.instrument_imports(include=["lowerdeck"], enable_loader_override=False):
+        target.read(0, target.seeds[0].content)
     seen = set()
 
     def read(data: bytes) -> None:
