@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.graph import DType, Graph, Node, Shape, TensorType, Unsupported, Variable
+from ...core.graph import DType, Graph, InvalidModel, Node, Shape, TensorType, Unsupported, Variable
 from ...core.graph.cutting import cut
 from ..tosa.rules.operators import complete_attributes, result_types
 from ..tosa.rules.shapes import Operand
@@ -96,8 +96,14 @@ class Value:
     def cast(self, dtype: DType) -> "Value":
         return self if dtype is self.dtype else self.builder.op("CAST", self, dtype=dtype)
 
+    def axis(self, axis: int) -> int:
+        """Counted from the front. LiteRT checks some axes only when it runs the op."""
+        if not -len(self.shape) <= axis < len(self.shape):
+            raise InvalidModel(f"{self.type} has no axis {axis}")
+        return axis % len(self.shape)
+
     def reduce(self, kind: str, axis: int) -> "Value":
-        return self.builder.op(f"REDUCE_{kind}", self, axis=axis % len(self.shape))
+        return self.builder.op(f"REDUCE_{kind}", self, axis=self.axis(axis))
 
     def reshape(self, *shape: int) -> "Value":
         shape = tuple(math.prod(self.shape) // -math.prod(shape) if size < 0 else size for size in shape)
@@ -108,6 +114,8 @@ class Value:
         return self.builder.op("RESHAPE", self, self.builder.sizes(shape))
 
     def transpose(self, *axes: int) -> "Value":
+        if sorted(axes) != list(range(len(self.shape))):
+            raise InvalidModel(f"it needs the axes {list(axes)} of {self.type}, each once and no others")
         moved = [axis for axis in axes if self.shape[axis] > 1]
         if moved == sorted(moved):
             return self.reshape(*(self.shape[axis] for axis in axes))

@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from ....core.graph import DType
+from ....core.graph import DType, InvalidModel
 from ..builder import Builder, Value
 from ..dtypes import dtype_of
 from ..file.model import Operator, Tensor
@@ -19,6 +19,8 @@ _LARGEST_PRODUCT_POWER = 8
 _SPLITTER = 4097.0
 # LiteRT compares quantised values with this many bits of fraction.
 _COMPARISON_BITS = 8
+# The widths for which TensorFlow defines fake quantisation.
+_FAKE_QUANT_BITS = range(2, 17)
 
 
 def integers(x: Value, tensor: Tensor) -> Value:
@@ -187,8 +189,13 @@ def gelu_of_array(op: Operator, x: np.ndarray) -> np.ndarray:
 
 def fake_quant(op: Operator, x: Value) -> Value:
     """The range is nudged so that it holds 0 exactly."""
+    if op["numBits"] not in _FAKE_QUANT_BITS:
+        raise InvalidModel(f"it rounds to {op['numBits']} bits, and not to 2 to 16")
     top = np.float32(2 ** op["numBits"] - 1)
-    scale = (np.float32(op["max"]) - np.float32(op["min"])) / top
-    zero_point = np.floor(np.clip(-np.float32(op["min"]) / scale, 0, top) + np.float32(0.5))
+    with np.errstate(all="ignore"):
+        scale = (np.float32(op["max"]) - np.float32(op["min"])) / top
+        zero_point = np.floor(np.clip(-np.float32(op["min"]) / scale, 0, top) + np.float32(0.5))
+        if not 0 < scale * top < math.inf:
+            raise InvalidModel(f"it cannot divide the range from {op['min']:g} to {op['max']:g} into steps")
     low, high = float(-zero_point * scale), float((top - zero_point) * scale)
     return rounded((x.clamp(low, high) - low) / scale) * scale + low

@@ -45,7 +45,9 @@ def select(g: Builder, op: Operator, condition: Value, a: Value, b: Value) -> Va
 
 
 def split(g: Builder, op: Operator, x: Value, *_: Value) -> list[Value]:
-    axis = op.inputs[2].value.item()
+    if op.inputs[2].value.size != 1:
+        raise InvalidModel("its axis is not one number")
+    axis = x.axis(op.inputs[2].value.item())
     sizes = [tensor.shape[axis] for tensor in op.outputs]
     return [x.slice(axis, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
 
@@ -158,6 +160,8 @@ def matrix_diagonal(g: Builder, op: Operator, *operands: Value) -> Value:
     """The last operand goes on the diagonal. Elsewhere is the first, or else a stored 0."""
     *others, diagonal = operands
     rows, columns = op.outputs[0].shape[-2:]
+    if diagonal.shape != (*op.outputs[0].shape[:-2], min(rows, columns)):
+        raise InvalidModel(f"{diagonal.type} is not the diagonal of {type_of(op.outputs[0])}")
     by_row = padded(diagonal, len(diagonal.shape) - 1, 0, rows - diagonal.shape[-1])
     elsewhere = others[0] if others else -128 if op.outputs[0].was_unsigned else 0
     return g.constant(np.eye(rows, columns), DType.BOOL).select(by_row.reshape(*by_row.shape, 1), elsewhere)

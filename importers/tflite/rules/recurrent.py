@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ....core.graph import DType, TensorType, Unsupported, Variable
+from ....core.graph import DType, InvalidModel, TensorType, Unsupported, Variable
 from ..builder import Builder, Value
 from ..dtypes import dtype_of, type_of
 from ..file.model import Operator, Quantisation, Tensor
@@ -55,6 +55,8 @@ def _weights(operand: Operand, scale: float | None = None) -> Value | None:
 
 def _joined(parts: Sequence[Value | None]) -> Value:
     present = [part for part in parts if part]
+    if len({part.shape[1:] for part in present}) > 1:
+        raise InvalidModel(f"its gates' weights differ in shape: {', '.join(str(p.type) for p in present)}")
     constants = [part.constant for part in present if part.constant is not None]
     if len(constants) == len(present):
         return present[0].builder.constant(np.concatenate(constants), F32)
@@ -310,6 +312,8 @@ def svdf(
 ) -> Value:
     """Each filter keeps its last few responses to the input, and weighs them over time."""
     source, of_features, of_times, _, memory = op.inputs
+    if len(times.shape) != 2:
+        raise InvalidModel(f"its weights over time are {times.type}, and not a matrix")
     batch, (filters, length), result = x.shape[0], times.shape, op.outputs[0]
     if source.quantisation:
         rows, zero_points = (

@@ -37,7 +37,7 @@ def product(op: Operator, x: Value) -> Value:
 
 def cumulative_sum(g: Builder, op: Operator, x: Value, _: Value) -> Value:
     """Each round doubles the number of terms in every sum."""
-    (axis,) = _axes(op)
+    axis = x.axis(_axes(op)[0])
     size = x.shape[axis]
 
     def shifted(x: Value, by: int) -> Value:
@@ -57,7 +57,7 @@ def arg_extreme(g: Builder, op: Operator, x: Value, _: Value) -> Value:
     x = x.cast(DType.INT8) if x.dtype is DType.BOOL else x
     if op.op == "ARG_MIN":
         x = -x if x.dtype.is_float else x.each("BITWISE_NOT")
-    return g.op("ARGMAX", x, axis=_axes(op)[0] % len(x.shape), dtype=dtype_of(op.outputs[0]))
+    return g.op("ARGMAX", x, axis=x.axis(_axes(op)[0]), dtype=dtype_of(op.outputs[0]))
 
 
 def softmax(op: Operator, x: Value) -> Value:

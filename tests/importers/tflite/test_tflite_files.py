@@ -18,6 +18,7 @@ from support.tflite_models import (
     op,
     result,
     save,
+    state,
     stored,
     table,
 )
@@ -222,6 +223,42 @@ def test_an_integer_product_with_several_scales_is_refused(path):
     save(graph(op("BATCH_MATMUL", fed(levels("INT8", 3, 4), 0.1), weights, table="BatchMatMul")), path)
     with pytest.raises(Unsupported, match="several scales"):
         lowerdeck.load(path)
+
+
+def fake_quant(bits=8, low=-1.0, high=1.0):
+    return op("FAKE_QUANT", fed(floats(3)), table="FakeQuant", min=low, max=high, numBits=bits)
+
+
+def with_flat_gate():
+    lstm = float_lstm()
+    lstm.inputs[5] = stored(lstm.inputs[5].value[:, 0])
+    return lstm
+
+
+UNCHECKED_BY_LITERT = {
+    "rounds to 0 bits": lambda: fake_quant(bits=0),
+    "rounds to 2147483647 bits": lambda: fake_quant(bits=2**31 - 1),
+    "range from 1 to 1 ": lambda: fake_quant(low=1.0),
+    "range from -1 to inf": lambda: fake_quant(high=np.inf),
+    "has no axis 2": lambda: op("CUMSUM", fed(floats(2, 3)), 2, table="Cumsum"),
+    "axis is not one number": lambda: op(
+        "SPLIT_V", fed(floats(4)), [1, 3], [0, 0], results=2, table="SplitV", numSplits=2
+    ),
+    "needs the axes": lambda: op(
+        "REVERSE_SEQUENCE", fed(floats(2, 3)), fed([1, 2]), table="ReverseSequence", seqDim=9
+    ),
+    "is not the diagonal": lambda: op("MATRIX_SET_DIAG", fed(floats(2, 4, 3)), fed(floats(2))),
+    "differ in shape": with_flat_gate,
+    "not a matrix": lambda: op(
+        "SVDF", fed(floats(1, 3)), floats(4, 3), floats(4, 1, 2), None, state((1, 4)), table="SVDF", rank=1
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", UNCHECKED_BY_LITERT)
+def test_a_fault_that_litert_overlooks_when_loading_is_named(cause, path):
+    with pytest.raises(InvalidModel, match=cause):
+        lowerdeck.load(save(graph(UNCHECKED_BY_LITERT[cause]()), path))
 
 
 def test_a_file_that_is_cut_short_is_refused(path):
