@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
+
 from ...core.graph import InvalidModel, LoadOptions, Survey, Unsupported
 from ..tosa.interface import OpenDimension
 from .dtypes import DTYPES, dtype_of
@@ -55,6 +57,8 @@ def chosen_function(file: File, options: LoadOptions) -> tuple[str | None, Funct
     return (key, file.signatures[key]) if key in file.signatures else (None, file.default)
 
 
+# A file's constants may overflow or be NaN, and then give what IEEE arithmetic gives, as in LiteRT.
+@np.errstate(all="ignore")
 def _imported(
     content: bytes, file: File, key: str | None, function: Function, options: LoadOptions
 ) -> Imported:

@@ -108,7 +108,7 @@ def _tensor(name: str, stored: Any, model: Any, content: bytes) -> Tensor:
         sizes = (_ints(stored.shapeSignature) or _ints(stored.shape))[: len(shape)]
         tensor.open_axes = tuple(axis for axis, size in enumerate(sizes) if size < 0)
         if "INT" in tensor.type:
-            tensor.quantisation = _quantisation(stored.quantization)
+            tensor.quantisation = _quantisation(stored.quantization, tensor.type)
         if getattr(stored, "externalBuffer", 0):
             raise Unsupported("its data are in another file")
         data = _data(model.buffers[stored.buffer], content) if stored.buffer else b""
@@ -119,12 +119,20 @@ def _tensor(name: str, stored: Any, model: Any, content: bytes) -> Tensor:
         return tensor
 
 
-def _quantisation(stored: Any) -> Quantisation | None:
+def _quantisation(stored: Any, element_type: str) -> Quantisation | None:
     if stored and stored.detailsType:
         raise Unsupported("it is quantised in blocks, or by a custom scheme")
     if not stored or stored.scale is None or not len(stored.scale):
         return None
-    return Quantisation.of(stored.scale, _ints(stored.zeroPoint) or 0, stored.quantizedDimension)
+    q = Quantisation.of(stored.scale, _ints(stored.zeroPoint) or 0, stored.quantizedDimension)
+    # LiteRT ignores the quantisation of wider integers.
+    if element_type in ("INT4", "INT8", "UINT8", "INT16"):
+        levels = np.iinfo(NUMPY_TYPES[element_type])
+        if len(odd := q.scales[~np.isfinite(q.scales)]):
+            raise InvalidModel(f"its scale is {odd[0]}")
+        if len(odd := q.zero_points[(q.zero_points < levels.min) | (q.zero_points > levels.max)]):
+            raise InvalidModel(f"its zero point {odd[0]} is not a value of {element_type.lower()}")
+    return q
 
 
 def _data(buffer: Any, content: bytes) -> Any:

@@ -192,10 +192,9 @@ def fake_quant(op: Operator, x: Value) -> Value:
     if op["numBits"] not in _FAKE_QUANT_BITS:
         raise InvalidModel(f"it rounds to {op['numBits']} bits, and not to 2 to 16")
     top = np.float32(2 ** op["numBits"] - 1)
-    with np.errstate(all="ignore"):
-        scale = (np.float32(op["max"]) - np.float32(op["min"])) / top
-        zero_point = np.floor(np.clip(-np.float32(op["min"]) / scale, 0, top) + np.float32(0.5))
-        if not 0 < scale * top < math.inf:
-            raise InvalidModel(f"it cannot divide the range from {op['min']:g} to {op['max']:g} into steps")
+    scale = (np.float32(op["max"]) - np.float32(op["min"])) / top
+    if not 0 < scale * top < math.inf:
+        raise InvalidModel(f"it cannot divide the range from {op['min']:g} to {op['max']:g} into steps")
+    zero_point = np.floor(np.clip(-np.float32(op["min"]) / scale, 0, top) + np.float32(0.5))
     low, high = float(-zero_point * scale), float((top - zero_point) * scale)
     return rounded((x.clamp(low, high) - low) / scale) * scale + low

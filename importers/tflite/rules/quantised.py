@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ....core.graph import DType, Unsupported
+from ....core.graph import DType, InvalidModel, Unsupported
 from ..builder import Builder, Value
 from ..dtypes import dtype_of
 from ..file.model import Operator, Tensor
@@ -77,11 +77,13 @@ def rescaled(
     )
 
 
-def _parameters(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def parameters(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Scales and zero points that broadcast against the tensor."""
     assert tensor.quantisation
     q = tensor.quantisation
     shape = (-1, *(1,) * (len(tensor.shape) - 1 - q.axis)) if len(q.scales) > 1 else ()
+    if shape and (len(shape) > len(tensor.shape) or tensor.shape[-len(shape)] != len(q.scales)):
+        raise InvalidModel(f"the {len(q.scales)} scales of {tensor.name!r} do not fit its axis {q.axis}")
     return q.scales.reshape(shape), q.zero_points.reshape(shape)
 
 
@@ -90,7 +92,7 @@ def real(x: Value, tensor: Tensor) -> Value:
     x = x.cast(F32)
     if not tensor.quantisation:
         return x
-    scales, zero_points = _parameters(tensor)
+    scales, zero_points = parameters(tensor)
     return (x - zero_points if zero_points.any() else x) * scales
 
 
@@ -103,11 +105,10 @@ def rounded(x: Value) -> Value:
 def quantised(x: Value, tensor: Tensor) -> Value:
     if not tensor.quantisation:
         return x.cast(dtype_of(tensor))
-    scales, zero_points = _parameters(tensor)
+    scales, zero_points = parameters(tensor)
     return (rounded(x / scales) + zero_points).cast(dtype_of(tensor))
 
 
-@np.errstate(all="ignore")
 def levels_of(reals: np.ndarray, tensor: Tensor) -> np.ndarray:
     steps = (reals / np.float32(tensor.scale)).astype(np.float64)
     levels = np.trunc(steps + np.copysign(0.5, steps)) + tensor.zero_point
@@ -119,8 +120,7 @@ def tabulated(
 ) -> Value:
     """A function of the real values, worked out for all 256 integers."""
     reals = (np.arange(-128, 128) - source.zero_point).astype(np.float32) * np.float32(source.scale)
-    with np.errstate(all="ignore"):
-        return x.builder.op("TABLE", x, x.builder.constant(levels_of(function(reals), result), I8))
+    return x.builder.op("TABLE", x, x.builder.constant(levels_of(function(reals), result), I8))
 
 
 def concatenation(g: Builder, op: Operator, *parts: Value | None) -> Value:

@@ -13,7 +13,7 @@ from ....core.graph import DType, InvalidModel, TensorType, Unsupported, Variabl
 from ..builder import Builder, Value
 from ..dtypes import dtype_of, type_of
 from ..file.model import Operator, Quantisation, Tensor
-from .quantised import F32, I32, TANH, activated, quantised, real, rescaled
+from .quantised import F32, I32, TANH, activated, parameters, quantised, real, rescaled
 
 # TFLite's order of the gates. Peepholes skip the cell's.
 _INPUT, _FORGET, _CELL, _OUTPUT = range(4)
@@ -49,8 +49,7 @@ def _weights(operand: Operand, scale: float | None = None) -> Value | None:
         tensor = replace(tensor, quantisation=Quantisation.of(scale))
     if x.constant is None:
         return real(x, tensor)
-    scales = tensor.quantisation.scales if tensor.quantisation else np.ones(1, np.float32)
-    return x.builder.constant(x.constant * scales.reshape(-1, *(1,) * (len(x.shape) - 1)), F32)
+    return x.builder.constant(x.constant * parameters(tensor)[0] if tensor.quantisation else x.constant, F32)
 
 
 def _joined(parts: Sequence[Value | None]) -> Value:
@@ -316,6 +315,8 @@ def svdf(
         raise InvalidModel(f"its weights over time are {times.type}, and not a matrix")
     batch, (filters, length), result = x.shape[0], times.shape, op.outputs[0]
     if source.quantisation:
+        if not memory.scale * result.scale:
+            raise InvalidModel("its state or its result has the scale 0")
         rows, zero_points = (
             x.reshape(1, *x.shape),
             (g.scalar(source.zero_point, x.dtype), g.scalar(0, x.dtype)),

@@ -235,6 +235,12 @@ def with_flat_gate():
     return lstm
 
 
+def svdf_without_a_scale():
+    weights = stored(levels("INT8", 4, 3), 0.01), stored(levels("INT16", 4, 1), 1e-4)
+    x, memory = fed(levels("INT8", 1, 3), 0.02), state((1, 4), "INT16", 0.0)
+    return op("SVDF", x, *weights, None, memory, to=result("INT8", 0.05), table="SVDF", rank=1)
+
+
 UNCHECKED_BY_LITERT = {
     "rounds to 0 bits": lambda: fake_quant(bits=0),
     "rounds to 2147483647 bits": lambda: fake_quant(bits=2**31 - 1),
@@ -249,6 +255,12 @@ UNCHECKED_BY_LITERT = {
     ),
     "is not the diagonal": lambda: op("MATRIX_SET_DIAG", fed(floats(2, 4, 3)), fed(floats(2))),
     "differ in shape": with_flat_gate,
+    "scale is nan": lambda: op("DEQUANTIZE", fed(levels("INT8", 3), np.nan), to=result()),
+    "zero point 300 is not": lambda: op("DEQUANTIZE", fed(levels("INT8", 3), 0.1, 300), to=result()),
+    "2 scales of 'y' do not fit": lambda: op(
+        "QUANTIZE", fed(floats(3)), to=result("INT8", [0.1, 0.2], name="y")
+    ),
+    "has the scale 0": svdf_without_a_scale,
     "not a matrix": lambda: op(
         "SVDF", fed(floats(1, 3)), floats(4, 3), floats(4, 1, 2), None, state((1, 4)), table="SVDF", rank=1
     ),
@@ -259,6 +271,14 @@ UNCHECKED_BY_LITERT = {
 def test_a_fault_that_litert_overlooks_when_loading_is_named(cause, path):
     with pytest.raises(InvalidModel, match=cause):
         lowerdeck.load(save(graph(UNCHECKED_BY_LITERT[cause]()), path))
+
+
+@pytest.mark.filterwarnings("error")
+def test_constants_that_overflow_give_infinities_and_no_warning(path):
+    weights = stored(np.full((2, 2), 127, np.int8), 3e38), stored(np.zeros((2, 2), np.int8), 1.0)
+    main = graph(op("RNN", fed(np.ones((1, 2), np.float32)), *weights, floats(2), state((1, 2)), table="RNN"))
+    (y,) = lowerdeck.load(save(main, path)).evaluate(inputs_of(main)).values()
+    assert np.isposinf(y).all()
 
 
 def test_a_file_that_is_cut_short_is_refused(path):
