@@ -99,4 +99,4 @@ def test_a_wrong_guide_fails(page, tmp_path):
 
 def test_ci_installs_the_executorch_that_the_guide_names():
     (packages,) = re.findall(r"executorch==.*", (GUIDES / "pytorch.md").read_text())
-    assert f"{packages}\n" in (ROOT / ".ci" / "run").read_text()
+    assert f"{packages} &\n" in (ROOT / ".ci" / "run").read_text()

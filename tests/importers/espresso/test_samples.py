@@ -14,6 +14,8 @@ from support.tools import assert_near, assert_same
 
 WITH_ANSWERS = sample_names("espresso/*/expected.npz")
 WITH_SHAPES = sample_names("espresso/**/model.espresso.shape")
+# These take any size of picture, and the oracle needs minutes for the size that they declare.
+SMALLER_PICTURES = {"animegan-hayao": {"test__0": (1, 1, 3, 128, 128)}, "u2net": {"in_0": (1, 3, 160, 160)}}
 slow = pytest.mark.slow
 
 
@@ -65,7 +67,9 @@ def test_every_shape_is_apples(name):
 @slow
 @pytest.mark.parametrize("name", sample_names("espresso/graph-only/**/model.espresso.shape"))
 def test_graphs_with_random_weights(name):
-    report = lowerdeck.check(lowerdeck.load(sample(name).parent, random_weights=0))
+    folder = sample(name).parent
+    model = lowerdeck.load(folder, SMALLER_PICTURES.get(folder.parent.name), random_weights=0)
+    report = lowerdeck.check(model)
     assert report.ok, report
 
 

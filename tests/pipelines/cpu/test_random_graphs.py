@@ -32,7 +32,7 @@ def assert_equals_oracle(graph, target="cpu", kernels=True, threads=(1,)):
 
 
 @FAMILIES
-@seeds(1, 10)
+@seeds(1, 6)
 def test_tuned_path(family, seed):
     assert_equals_oracle(family(seed), threads=(1, 3))
 

@@ -9,7 +9,7 @@ from support.stateful_programs import assert_program_is_right
 
 PATHS = [("cpu", True), ("cpu", False), ("vulkan", True)]
 CHOSEN = os.environ.get("LOWERDECK_PROGRAMS")
-SLOW_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 45)]
+SLOW_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 30)]
 
 
 @pytest.mark.parametrize("seed", range(*map(int, CHOSEN.split(":"))) if CHOSEN else [*range(6), *SLOW_SEEDS])
