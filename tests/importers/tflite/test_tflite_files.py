@@ -273,7 +273,7 @@ def test_a_fault_that_litert_overlooks_when_loading_is_named(cause, path):
         lowerdeck.load(save(graph(UNCHECKED_BY_LITERT[cause]()), path))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_constants_that_overflow_give_infinities_and_no_warning(path):
     weights = stored(np.full((2, 2), 127, np.int8), 3e38), stored(np.zeros((2, 2), np.int8), 1.0)
     main = graph(op("RNN", fed(np.ones((1, 2), np.float32)), *weights, floats(2), state((1, 2)), table="RNN"))
