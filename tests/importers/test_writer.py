@@ -201,7 +201,8 @@ class Written(lowerdeck.Model):
         return module
 
 
-@pytest.mark.parametrize("kernels", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("family", [quantised_windows, integers, views, narrow_floats, composites])
 def test_what_is_written_computes_what_numpy_does(family, kernels):
     model = Written(family)

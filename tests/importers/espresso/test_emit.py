@@ -9,17 +9,14 @@ from support.environment import EXAMPLES, missing
 from support.espresso_cases import FAMILIES, assert_close, build
 from support.espresso_nets import Net
 
-PATHS = [
-    ("cpu", True),
-    pytest.param("cpu", False, marks=pytest.mark.slow),
-    pytest.param("vulkan", False, marks=pytest.mark.slow),
-]
+PATHS = [("cpu", True), ("cpu", False), ("vulkan", False)]
 
 
 def test_rules_oracle_and_emitter_cover_the_same_layers():
     assert set(EMITTERS) == set(LAYERS) == {rule.op for rule in RULES.values()} - {"constant"} | {PREPROCESS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "kernels"), PATHS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_compiled_layers_agree_with_onnx_runtime(family, target, kernels, tmp_path):

@@ -104,6 +104,7 @@ def test_check_names_the_op_of_the_file_whose_result_is_wrong(tmp_path, monkeypa
     assert "softsign 'squashed'" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "count"), [(2, 2), (33, 7), (64, 64), (1000, 10)])
 def test_top_k_keeps_equal_values_in_their_order(length, count, tmp_path):
     x = np.round(normal(3, length) * 2)

@@ -58,6 +58,7 @@ def detector(opset):
     return converted(split, {"raw": RAW}, opset).get_spec()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [14, 16])
 def test_a_detector_with_suppression_takes_thresholds_or_its_own(opset, tmp_path):
     model = lowerdeck.load(saved(pipeline(detector(opset), suppression()), tmp_path))

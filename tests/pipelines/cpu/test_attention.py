@@ -72,6 +72,7 @@ def merged(graph, x, batch):
     )
 
 
+@pytest.mark.slow
 @LEVELS
 def test_no_stage_only_moves_heads(level, monkeypatch):
     graph = RandomGraph(2)

@@ -31,6 +31,7 @@ def test_an_inverted_residual_goes_by_bands_only_where_it_outgrows_the_cache():
         assert [len(dispatch.stages) for dispatch in runs(graph)] == lengths
 
 
+@pytest.mark.slow
 @LEVELS
 def test_bands_give_what_whole_images_do(level, small_caches, monkeypatch):
     graph = RandomGraph(1)

@@ -155,6 +155,7 @@ def test_the_profile_names_each_source_op_and_counts_its_work():
     ] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sample_names("models/*/model.tosa"))
 def test_whole_networks_leave_no_heavy_op_to_the_portable_path(name):
     assert lowered_ops(lowerdeck.load(sample(name)), "x86-64-v3")["linalg.generic"] == 0

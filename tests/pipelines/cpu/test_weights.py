@@ -128,6 +128,7 @@ def test_large_weights_are_stored_once_and_are_in_the_lowered_text():
     assert 1 < len(text) / (2 * 4 * DEPTH * 1024) < 1.5
 
 
+@pytest.mark.slow
 @LEVELS
 def test_four_bit_weights_of_a_product_with_one_row_take_half_a_byte(level, monkeypatch):
     graph = RandomGraph(6)
@@ -144,6 +145,7 @@ def test_four_bit_weights_of_a_product_with_one_row_take_half_a_byte(level, monk
     assert len(content_of(lowerdeck.compile(graph.model(), f"cpu:{level}"))) < 0.7 * 1024 * 512
 
 
+@pytest.mark.slow
 @LEVELS
 def test_weights_with_a_zero_point_take_byte_products(level, monkeypatch):
     graph = RandomGraph(7)

@@ -9,10 +9,10 @@ from support.stateful_programs import assert_program_is_right
 
 PATHS = [("cpu", True), ("cpu", False), ("vulkan", True)]
 CHOSEN = os.environ.get("LOWERDECK_PROGRAMS")
-SLOW_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 30)]
+SLOW_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 30)]
 
 
-@pytest.mark.parametrize("seed", range(*map(int, CHOSEN.split(":"))) if CHOSEN else [*range(6), *SLOW_SEEDS])
+@pytest.mark.parametrize("seed", range(*map(int, CHOSEN.split(":"))) if CHOSEN else [*range(3), *SLOW_SEEDS])
 def test_a_random_program_is_right_over_several_calls_and_leaves_its_inputs_alone(seed):
     target, kernels = PATHS[seed % len(PATHS)]
     if target == "vulkan":
