@@ -16,10 +16,12 @@ from lowerdeck._data.random_inputs import random_inputs
 
 Sample = tuple[str, lowerdeck.Model, dict[str, np.ndarray]]
 _MODELS = ("tosa/*/test.json", "espresso/*/model.mlmodelc", "models/*/model.tosa")
+# These are only compiled here. Their front ends' tests run them.
+_OTHER_MODELS = ("pytorch/*/model.tosa", "tflite/*/model.tflite", "coreml/networks/*/model.ml*")
 
 
-def network_paths(samples: Path) -> list[Path]:
-    return [path for pattern in _MODELS for path in sorted(samples.glob(pattern))]
+def network_paths(samples: Path, patterns: tuple[str, ...] = _MODELS) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(samples.glob(pattern))]
 
 
 def network(path: Path) -> Sample:
@@ -30,7 +32,7 @@ def network(path: Path) -> Sample:
 
 
 def networks(samples: Path) -> Iterator[Sample]:
-    return map(network, network_paths(samples))
+    return map(network, network_paths(samples, _MODELS + _OTHER_MODELS))
 
 
 def conformance(

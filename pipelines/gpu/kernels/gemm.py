@@ -30,6 +30,9 @@ _TYPES = {DType.INT8: (DType.INT4, DType.INT8), DType.FP16: (DType.FP16,), DType
 _SPLITS = (1, 2, 4, 8, 16)
 # Sums, fetched words and addresses beyond this would spill.
 _MOST_REGISTERS = 168
+# `ptxas` may spill to stay within this many. Smaller tiles are left to it: unbounded, they take up to
+# twice the registers, and fewer blocks fit a multiprocessor.
+_ASSEMBLER_REGISTERS = 128
 # To find, load and mask a run of terms.
 _LOAD_INSTRUCTIONS = 12
 # Enough for tuning to try; the rest are far behind in the model.
@@ -104,31 +107,31 @@ def _shared_slots(product: Product) -> int:
     return max(tile.splits * (product.slots(tile.rows) + product.slots(tile.columns)), handed)
 
 
+def _demand(problem: _Problem, tile: Tile) -> Demand:
+    product, rounds = problem.product(tile), ceil_div(problem.steps, tile.splits)
+    row_chunks, filter_chunks = (ceil_div(CHUNKS * n, tile.slice_threads) for n in (tile.rows, tile.columns))
+    sums = tile.each_rows * tile.each_columns
+    fetches = row_chunks * problem.row_fetch + filter_chunks * problem.filter_fetch
+    held = CHUNK_WORDS * (row_chunks + filter_chunks + tile.each_rows + tile.each_columns)
+    step = fetches + product.instructions + 10
+    return Demand(
+        blocks=problem.sets * ceil_div(problem.rows, tile.rows) * ceil_div(problem.filters, tile.columns),
+        threads=tile.threads,
+        instructions=rounds * step + sums * (problem.epilogue + tile.splits) + 40,
+        waits=rounds + 1,
+        # Each run that is loaded apart holds a register until its word is joined.
+        registers=2 * sums + held + fetches // _LOAD_INSTRUCTIONS + 16,
+        shared_bytes=WIDEST_BYTES * _shared_slots(product),
+        loaded_bytes=problem.steps * (tile.rows + tile.columns) * CHUNKS * WIDEST_BYTES,
+    )
+
+
 @lru_cache(maxsize=1024)
 def _candidates(problem: _Problem) -> list[Tile]:
     tiles = []
     for shape, splits in itertools.product(_shapes(problem.uses_mma), _SPLITS):
         tile = replace(shape, splits=splits)
-        product, rounds = problem.product(tile), ceil_div(problem.steps, splits)
-        row_chunks, filter_chunks = (
-            ceil_div(CHUNKS * n, tile.slice_threads) for n in (tile.rows, tile.columns)
-        )
-        sums = tile.each_rows * tile.each_columns
-        # Each run that is loaded apart holds a register until its word is joined.
-        loads = (row_chunks * problem.row_fetch + filter_chunks * problem.filter_fetch) // _LOAD_INSTRUCTIONS
-        held = CHUNK_WORDS * (row_chunks + filter_chunks + tile.each_rows + tile.each_columns)
-        step = (
-            row_chunks * problem.row_fetch + filter_chunks * problem.filter_fetch + product.instructions + 10
-        )
-        demand = Demand(
-            blocks=problem.sets * ceil_div(problem.rows, tile.rows) * ceil_div(problem.filters, tile.columns),
-            threads=tile.threads,
-            instructions=rounds * step + sums * (problem.epilogue + splits) + 40,
-            waits=rounds + 1,
-            registers=2 * sums + held + loads + 16,
-            shared_bytes=WIDEST_BYTES * _shared_slots(product),
-            loaded_bytes=problem.steps * (tile.rows + tile.columns) * CHUNKS * WIDEST_BYTES,
-        )
+        demand, rounds = _demand(problem, tile), ceil_div(problem.steps, splits)
         if (
             WARP <= tile.threads <= min(MOST_THREADS, problem.gpu.threads)
             and splits <= problem.steps
@@ -155,13 +158,16 @@ class _Block:
     def __init__(self, shaders: Shaders, work: Work, tile: Tile) -> None:
         self._work, self._tile = work, tile
         self._operands = operands = Operands(flattened(work.conv))
-        self._conv, self._product = operands.conv, _problem(work, operands).product(tile)
+        problem = _problem(work, operands)
+        self._conv, self._product = operands.conv, problem.product(tile)
         self._grid = [
             self._conv.weight_sets,
             ceil_div(operands.rows, tile.rows),
             ceil_div(self._conv.filters, tile.columns),
         ]
         self.shader = Shader(shaders, "gemm", math.prod(self._grid), tile.threads)
+        if _demand(problem, tile).registers > _ASSEMBLER_REGISTERS:
+            self.shader.forbid_spills()
         self._shared = self.shader.shared_chunks(_shared_slots(self._product))
 
     def emit(self) -> Shader:

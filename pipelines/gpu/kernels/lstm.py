@@ -32,6 +32,7 @@ def dispatch(shaders: Shaders, call: Op) -> list[ir.Value] | None:
     names, limit = [functions.pop()] * (GATES - 1) + ["tanh"], layer["lowerdeck.cell_clip"]
     shader = Shader(shaders, "lstm", directions * batch, threads)
     shader.loop_rounds = rounds
+    shader.forbid_spills()
     with shader.body() as (group, thread):
 
         def shares(count: int) -> list[Num]:

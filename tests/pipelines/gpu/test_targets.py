@@ -92,3 +92,18 @@ def test_a_generic_reduction_may_take_the_registers_that_it_needs():
     g.output(g.op("REDUCE_PRODUCT", g.input(values((40, 9), np.float32)), axis=0))
     (ptx,) = shaders.ptx_of(assert_valid(g.model(), "cuda:sm_80"))
     assert b".minnctapersm 1" in ptx
+
+
+def test_an_lstm_that_holds_its_weights_does_not_spill(tmp_path):
+    assert_valid(lowerdeck.load(gpu_graphs.lstm(tmp_path, 20, steps=28, batch=1)[0]), "cuda:sm_80")
+
+
+@pytest.mark.parametrize(
+    ("size", "window", "is_large"), [((172, 264), (3, 39), True), ((8, 8), (3, 3), False)]
+)
+def test_only_a_large_tile_may_take_more_registers(size, window, is_large):
+    g, zero = GraphBuilder(), np.float32([0])
+    x, weights = g.input((1, *size, 8), "f32"), values((8, *window, 8), np.float32)
+    g.output(g.op("CONV2D", x, weights, values(8, np.float32), zero, zero, acc_type="f32", **PADDED))
+    (ptx,) = shaders.ptx_of(assert_valid(g.model(), "cuda:sm_80"))
+    assert (b".minnctapersm 1" in ptx) == is_large
