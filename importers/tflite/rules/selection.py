@@ -84,7 +84,8 @@ def _suppress(
         shared = height * width
         overlap = ((areas > 0) & (own[4] > 0)).select(shared / (own[4] + areas - shared), 0)
         falls = (overlap >= limit if is_inclusive else overlap > limit) | _positions(g, boxes).equals(index)
-        is_here = _positions(g, count).equals(trip) & is_open.reduce("ANY", 1)
+        # The best box is open unless none is.
+        is_here = _positions(g, count).equals(trip) & _picked(is_open.cast(I8), index).cast(DType.BOOL)
         return [is_open & ~falls, is_here.select(index, chosen), is_filled | is_here]
 
     empty = np.zeros((rows, count))
